@@ -1,0 +1,3 @@
+from unshortcut.cli.main import main
+
+main()

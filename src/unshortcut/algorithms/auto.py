@@ -1,0 +1,58 @@
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from unshortcut.algorithms.registry import find_method, method, offered_by
+from unshortcut.engine.goal import Outcome
+from unshortcut.engine.job import Job
+from unshortcut.errors import InputError
+from unshortcut.options import build_options
+from unshortcut.progress import track
+
+# Whole-network searches would take several times as long as all the rest together.
+_CANDIDATE_OPTIONS: dict[str, dict[str, Any]] = {
+    name: {"layers": 0.25, "trials": 1} for name in ("gradient-ascent", "scrub", "lora")
+}
+
+
+@dataclass(frozen=True)
+class AutoOptions:
+    # Cheapest first, since a tie goes to the earlier one.
+    candidates: str = "dfr,afr,leace,fmd,transplant,rebalance,gradient-ascent,scrub"
+
+
+@method("auto", "debias")
+def auto(job: Job, options: AutoOptions) -> Outcome:
+    """The default: try the methods that the data allows, and keep the best on validation data."""
+    candidates = [find_method(name.strip(), "debias") for name in options.candidates.split(",")]
+    if any(candidate.run is auto for candidate in candidates):
+        raise InputError("The method auto cannot be its own candidate.")
+    offered, tried, skipped = offered_by(job), [], {}
+    best: tuple[str, Outcome, dict[str, Any]] | None = None
+    job.goal.prepare(job.original.predict)
+    for candidate in track(candidates, "Trying methods"):
+        lacking = candidate.lacking(offered)
+        if lacking or (candidate.name == "transplant" and not job.cues):
+            skipped[candidate.name] = f"needs {' and '.join(lacking) or 'a small cue, and none was found'}"
+            continue
+        job.reset()
+        settings: Any = build_options(candidate.options, _CANDIDATE_OPTIONS.get(candidate.name), candidate.name)
+        outcome = candidate.run(job, settings)
+        outcome.chosen = asdict(settings) | outcome.chosen
+        tried.append({"method": candidate.name, "goal_met": outcome.check.met, **outcome.check.figures})
+        if outcome.check.met and (best is None or outcome.check.score > best[1].check.score):
+            best = candidate.name, outcome, job.model.snapshot()
+    job.reset()
+    if best is None:
+        reason = "No method clearly lifted the worst validation group at a bearable cost, so nothing changed."
+        check = replace(job.goal.check(job.original.predict), missed=[reason])
+        return Outcome(check, {}, tried, {"chosen_method": None, "reason": reason, "skipped": skipped})
+    name, outcome, weights = best
+    job.model.restore(weights)
+    figures = outcome.check.figures
+    reason = (
+        f"Of the {len(tried)} methods tried, {name} did best by its worst and mean validation group: the worst went "
+        f"from {figures['original_worst_group_accuracy']:.1f}% to {figures['worst_group_accuracy']:.1f}%, and "
+        f"accuracy from {figures['original_accuracy']:.1f}% to {figures['accuracy']:.1f}%."
+    )
+    choice = {"chosen_method": name, "chosen_options": outcome.chosen, "reason": reason, "skipped": skipped}
+    return Outcome(outcome.check, {}, tried, choice | outcome.details)

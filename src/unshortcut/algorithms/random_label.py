@@ -1,0 +1,32 @@
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unshortcut.algorithms.registry import method
+from unshortcut.datasets.images import Images
+from unshortcut.engine.goal import Outcome
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import Gradient, Network, batch_mean
+from unshortcut.engine.search import StepOptions, tune
+
+
+@method("random-label", "forget")
+def random_label(job: Job, options: StepOptions) -> Outcome:
+    """Train the class's images towards random wrong labels (Golatkar et al., 2020)."""
+    network = job.network(options.layers)
+
+    def descent() -> Iterator[Gradient]:
+        for batch in job.batches(job.forget, options.batch_size):
+            yield network.gradient(batch_mean(batch, mislabelled_loss(job, network, batch)))
+
+    return tune(job, network, descent, options)
+
+
+def mislabelled_loss(job: Job, network: Network, batch: Images) -> Callable[[Images], Tensor]:
+    """Cross-entropy for this batch, where each image of a forgotten class gets a fresh remaining label."""
+    wrong, remaining = batch.of_classes(job.gone), job.remaining
+    labels = batch.all_labels.clone()
+    labels[wrong.rows] = remaining[torch.randint(len(remaining), (len(wrong),), generator=job.generator)]
+    return lambda mine: F.cross_entropy(network.logits(mine), labels[mine.rows].to(job.model.device), reduction="none")

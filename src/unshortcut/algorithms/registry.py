@@ -1,0 +1,81 @@
+"""The one list of methods, which feeds the command line, the benchmarks and the contract test."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from unshortcut.engine.goal import Outcome
+from unshortcut.engine.job import Job, JobKind
+from unshortcut.errors import InputError, unknown
+
+Need = Literal["retain", "attributes", "biased-rows", "every-class", "head", "head-bias"]
+Run = TypeVar("Run", bound=Callable[[Job, Any], Outcome])
+
+NEEDS: dict[Need, str] = {
+    "retain": "images of the classes that stay",
+    "attributes": "an attribute column (--attribute)",
+    "biased-rows": "the biased rows (--forget or --attribute)",
+    "every-class": "images of every class of the model",
+    "head": "a model that ends in a linear layer",
+    "head-bias": "a model that ends in a linear layer with a bias",
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    jobs: tuple[JobKind, ...]
+    needs: tuple[Need, ...]
+    options: type
+    run: Callable[[Job, Any], Outcome]
+
+    @property
+    def summary(self) -> str:
+        return (self.run.__doc__ or "").partition("\n")[0]
+
+    def lacking(self, offered: Collection[Need]) -> list[str]:
+        return [NEEDS[need] for need in self.needs if need not in offered]
+
+    def require(self, kind: JobKind, offered: Collection[Need]) -> None:
+        if lacking := self.lacking(offered):
+            usable = [each.name for each in METHODS.values() if kind in each.jobs and not each.lacking(offered)]
+            raise InputError(
+                f"Method {self.name} needs {' and '.join(lacking)}. These work without: {', '.join(usable)}."
+            )
+
+
+METHODS: dict[str, Method] = {}
+
+
+def method(name: str, *jobs: JobKind, needs: tuple[Need, ...] = ()) -> Callable[[Run], Run]:
+    """Register `run(job, options)`. The annotation of `options` is the dataclass that `--set` fills."""
+
+    def register(run: Run) -> Run:
+        if name in METHODS:
+            raise ValueError(f"Two methods are named {name!r}.")
+        METHODS[name] = Method(name, jobs, needs, get_type_hints(run)["options"], run)
+        return run
+
+    return register
+
+
+def find_method(name: str, kind: JobKind) -> Method:
+    names = [each.name for each in METHODS.values() if kind in each.jobs]
+    if name in METHODS and name not in names:
+        raise InputError(f"Method {name} is not for {kind}. Use one of: {', '.join(names)}.")
+    if name not in names:
+        raise unknown("method", name, names)
+    return METHODS[name]
+
+
+def offered_by(job: Job) -> set[Need]:
+    head, covered = job.model.head, set(job.train.labels.tolist()) | set(job.gone)
+    holds: dict[Need, object] = {
+        "retain": len(job.retain),
+        "attributes": job.attributes,
+        "biased-rows": len(job.forget),
+        "every-class": len(covered) == job.model.class_count,
+        "head": head,
+        "head-bias": head and head.has_bias,
+    }
+    return {need for need, value in holds.items() if value}

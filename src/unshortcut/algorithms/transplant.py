@@ -1,0 +1,53 @@
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from unshortcut.algorithms.registry import method
+from unshortcut.datasets.images import Images
+from unshortcut.engine.goal import Outcome
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import Gradient, batch_mean, divergence
+from unshortcut.engine.search import StepOptions, tune
+from unshortcut.options import bounded
+
+
+@dataclass(frozen=True)
+class TransplantOptions(StepOptions):
+    steps: int | None = bounded(120, least=1)
+    batch_size: int = bounded(64, least=1)
+    trials: int = bounded(2, least=1)
+
+
+@method("transplant", "debias", needs=("biased-rows",))
+def transplant(job: Job, options: TransplantOptions) -> Outcome:
+    """Find the cue, paste it on other images, and teach the model that it changes nothing."""
+    network = job.network(options.layers)
+    plain = job.train
+    for cue in job.cues:
+        plain = plain[~cue.carried_by(plain)]
+    if not job.cues or not len(plain):
+        job.goal.prepare(job.original.predict)
+        reason = "No small cue that the biased rows share was found, so nothing changed. Try another method."
+        return Outcome(replace(job.goal.check(job.original.predict), missed=[reason]))
+    # For each cue and row: an odd draw pastes the cue, and the rest of the draw picks the donor.
+    draws = torch.zeros(len(job.cues), plain.total_rows, dtype=torch.long)
+
+    def loss(batch: Images) -> Tensor:
+        inputs = batch.inputs()
+        for cue, draw in zip(job.cues, draws[:, batch.rows], strict=True):
+            pasted = draw % 2 == 1
+            inputs[pasted] = cue.paste(inputs[pasted], draw[pasted] // 2)
+        return divergence(job.original(batch).logits, job.model(inputs, fast=True).logits)
+
+    def descent() -> Iterator[Gradient]:
+        for batch in job.batches(plain, options.batch_size):
+            draws[:, batch.rows] = torch.randint(2**30, (len(job.cues), len(batch)), generator=job.generator)
+            yield network.gradient(batch_mean(batch, loss))
+
+    outcome = tune(job, network, descent, options, repairs=True, cosine=True)
+    outcome.details = {
+        "cues": [{"rows": str(cue), "area": cue.area, "fixed_place": cue.fixed_place} for cue in job.cues]
+    }
+    return outcome

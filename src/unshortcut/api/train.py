@@ -1,0 +1,109 @@
+import time
+from dataclasses import replace
+
+import torch
+
+from unshortcut.api.recipes import describe, left_out_by, recipe_like, untrained_like, without_rows
+from unshortcut.api.result import Result, finish
+from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
+from unshortcut.datasets.filters import format_filter, parse_filter, split_by_filter
+from unshortcut.datasets.labels import LabelMap
+from unshortcut.engine.training import Recipe, fit
+from unshortcut.errors import InputError
+from unshortcut.models.hardware import repeatable
+from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.models.timm_format import new_timm
+from unshortcut.options import build_options
+
+DEFAULT_ARCH = "resnet18.a1_in1k"
+
+
+def train(
+    data: DataSource,
+    *,
+    out: PathLike | None = None,
+    arch: str | None = None,
+    size: int | None = None,
+    epochs: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    weight_decay: float | None = None,
+    pretrained: bool | None = None,
+    augment: bool | None = None,
+    like: ModelSource | None = None,
+    without: Names = None,
+    attributes: Names = None,
+    labels: Labels = None,
+    preprocess: Preprocess = None,
+    label_map: LabelMap = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    overwrite: bool = False,
+) -> Result:
+    """Train a timm classifier, or with `like`, another model's architecture by its recipe.
+
+    `without` leaves out classes or filtered rows. A class that is left out keeps its output.
+    """
+    session = Session(
+        data,
+        out=out,
+        overwrite=overwrite,
+        other_inputs=[like, labels, preprocess],
+        device=device,
+        label_map=label_map,
+    )
+    given = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "weight_decay": weight_decay}
+    given |= {"pretrained": pretrained, "augment": augment}
+    changes = {key: value for key, value in given.items() if value is not None}
+    recipe = build_options(Recipe, changes, "train")
+    if size is not None and size < 1:
+        raise InputError(f"--size must be at least 1, but got {size}.")
+    if attributes is None:
+        columns = [c for c in session.listing.likely_attributes() if (session.listing.table[c] != "").all()]
+    else:
+        columns = session.listing.attribute_columns(as_names(attributes))
+    with repeatable(seed, session.device):
+        if like is None:
+            names = sorted(
+                {session.label_map.get(label, label) for label in session.listing.table["label"]},
+                key=_natural,
+            )
+            if len(names) < 2:
+                raise InputError(f"Training needs two classes or more, and DATA has only {names[0]!r}.")
+            joined = session.join(new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained))
+        else:
+            template = session.join(load_model(like, ModelHints(arch, labels, size, preprocess), session.notes))
+            recipe = recipe_like(template.stored, changes, session.notes)
+            torch.manual_seed(seed)
+            module = untrained_like(template.stored, template.model.class_count, recipe)
+            joined = session.join(replace(template.stored, module=module))
+        classes, filters = _exclusions(joined, as_names(without))
+        rows = without_rows(joined.images - joined.images.of_classes(classes), filters)
+        data_hash = session.listing.verify()
+        start = time.perf_counter()
+        training = fit(joined.model, rows.in_split("train"), rows.in_split("val"), recipe, seed, columns)
+        seconds = time.perf_counter() - start
+    described = describe(recipe, joined.model, filters)
+    missed = ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."] * training.diverged
+    fields = {"job": "train", "method": "train", "options": described, "seed": seed, "seconds": seconds}
+    fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
+    fields |= {"forgotten_classes": [joined.classes.name(index) for index in classes]}
+    return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}})
+
+
+def _exclusions(joined: Joined, without: list[str]) -> tuple[list[int], list[str]]:
+    """Sort `without` into classes and filters, after those that the template's training left out."""
+    table = joined.images.in_split("train").table
+    known = {*table["label"], *joined.classes.names}
+    filters = [text for text in without if "=" in text and text not in known]
+    classes = joined.outputs_named(text for text in without if text not in filters)
+    for text in filters:
+        split_by_filter(table, parse_filter(text))
+    filters = [format_filter(parse_filter(text)) for text in filters]
+    return list(dict.fromkeys(joined.forgotten_earlier + classes)), [*left_out_by(joined.stored), *filters]
+
+
+def _natural(name: str) -> tuple[bool, int, str]:
+    """Puts 2 before 10, so that numbered classes keep their numbers as outputs."""
+    digits = name.removeprefix("#")
+    return (False, int(digits), name) if digits.isdecimal() else (True, 0, name)

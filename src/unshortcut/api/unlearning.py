@@ -1,0 +1,69 @@
+"""The part that `forget` and `debias` share: split the data, run the method, record what happened."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from unshortcut.algorithms.registry import Method, offered_by
+from unshortcut.api.recipes import describe, left_out_by, recipe_like, untrained_like, without_rows
+from unshortcut.api.result import Result, finish
+from unshortcut.api.session import Joined, Session
+from unshortcut.datasets.groups import group_ids, hold_out
+from unshortcut.datasets.images import Images
+from unshortcut.engine.job import Job
+from unshortcut.engine.training import fit
+from unshortcut.models.classifier import Classifier
+from unshortcut.models.stored import weights_hash
+
+
+def train_and_val(images: Images, columns: list[str], generator: torch.Generator) -> tuple[Images, Images, bool]:
+    """The two splits, and whether validation had to be held out of train."""
+    train, val = images.in_split("train"), images.in_split("val")
+    if len(val):
+        return train, val, False
+    return *hold_out(train, group_ids(train, columns), generator), True
+
+
+def retrainer(
+    session: Session, joined: Joined, kept: Images, seed: int
+) -> Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]:
+    """Trains on every kept train row, those held out for validation included, as the original was."""
+
+    def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
+        recipe, filters = recipe_like(joined.stored, changes, session.notes), left_out_by(joined.stored)
+        torch.manual_seed(seed)
+        model = Classifier(untrained_like(joined.stored, joined.model.class_count, recipe), joined.model.example)
+        if fit(model, without_rows(kept.in_split("train"), filters), kept[:0], recipe, seed).diverged:
+            session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
+        return model, describe(recipe, model, filters)
+
+    return retrain
+
+
+def run_method(
+    session: Session,
+    joined: Joined,
+    make_job: Callable[[], Job],
+    method: Method,
+    options: Any,
+    describe_job: Callable[[Job], dict[str, Any]],
+) -> Result:
+    hashes = {"weights": weights_hash(joined.model.module), "data": session.listing.verify()}
+    start = time.perf_counter()
+    job = make_job()
+    method.require(job.kind, offered_by(job))
+    outcome = method.run(job, options)
+    missed = list(outcome.check.missed)
+    if not job.model.is_finite():
+        job.reset()
+        missed.append("The weights stopped being finite, so they were rolled back to the original's.")
+    seconds = time.perf_counter() - start
+    earlier = joined.stored.record
+    fields = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
+    fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed}
+    fields |= {"forgotten_classes": [joined.classes.name(index) for index in job.gone], **describe_job(job)}
+    fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
+    return finish(session, joined, fields | {"recipe": earlier.get("recipe"), "hashes": hashes})

@@ -1,0 +1,1 @@
+"""Measuring a model on test images: accuracies, attacks, the verdict and the diagnosis."""

@@ -1,0 +1,1 @@
+"""Arguments in, text out. Nothing here imports torch until a command runs."""

@@ -1,0 +1,46 @@
+"""Arguments and flags that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_BARE = "Describing a bare checkpoint"
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A timm or transformers folder, a hub id, or a checkpoint file.")]
+Data = Annotated[str, Argument(metavar="DATA", help="A CSV manifest, or a folder of class folders.")]
+Out = Annotated[str, Option("--out", metavar="DIR", help="The folder to create.")]
+Attributes = Annotated[
+    list[str] | None,
+    Option("--attribute", metavar="COL", help="A manifest column that defines groups. Repeatable."),
+]
+Filter = Annotated[
+    str | None, Option("--forget", metavar="FILTER", help="The biased rows, such as label=bird,patch=red.")
+]
+Method = Annotated[str | None, Option("--method", metavar="NAME", help="See `unshortcut methods`.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the method. Repeatable.")]
+Arch = Annotated[
+    str | None,
+    Option("--arch", metavar="NAME", help="A timm name, or torchvision:NAME.", rich_help_panel=_BARE),
+]
+Labels = Annotated[
+    str | None,
+    Option("--labels", metavar="FILE", help="One class name a line, in output order.", rich_help_panel=_BARE),
+]
+Size = Annotated[int | None, Option("--size", metavar="PX", help="The input's side.", rich_help_panel=_BARE)]
+Preprocess = Annotated[
+    str | None,
+    Option(
+        "--preprocess",
+        metavar="FILE",
+        help="JSON with mean, std, crop_pct, interpolation.",
+        rich_help_panel=_BARE,
+    ),
+]
+LabelMap = Annotated[
+    str | None,
+    Option("--label-map", metavar="FILE", help="A CSV of label,model_label: DATA's names to the model's."),
+]
+Seed = Annotated[int, Option("--seed", help="The same seed on the same machine gives the same result.")]
+Device = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists. Never an input.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]

@@ -1,0 +1,1 @@
+"""Labelled images: where they are listed, how they are decoded and how rows are picked."""

@@ -1,0 +1,70 @@
+"""Groups: a label with an attribute value. Which are usual, and which carries the bias."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from unshortcut.datasets.images import Images, rank_within
+
+HELD_OUT_SHARE = 0.15
+
+
+def attribute_values(images: Images, columns: Sequence[str]) -> np.ndarray:
+    """Each image's attribute as text. Several columns are joined, and none gives one blank value."""
+    if not columns:
+        return np.full(len(images), "", dtype=object)
+    table = images.table
+    return np.array([" / ".join(cells) for cells in zip(*(table[c] for c in columns), strict=True)], dtype=object)
+
+
+def attribute_ids(images: Images, columns: Sequence[str]) -> Tensor:
+    """The attribute values numbered from 0, within this selection."""
+    return torch.tensor(pd.factorize(attribute_values(images, columns), sort=True)[0], dtype=torch.long)
+
+
+def group_ids(images: Images, columns: Sequence[str]) -> Tensor:
+    """The groups numbered from 0, within this selection. Without columns they are the classes."""
+    return (images.labels * max(len(images), 1) + attribute_ids(images, columns)).unique(return_inverse=True)[1]
+
+
+def balancing_weights(groups: Tensor) -> Tensor:
+    """Weights that sum to 1 and give every group the same total."""
+    weights = 1 / groups.bincount()[groups].double()
+    return weights / weights.sum()
+
+
+def usual_values(train: Images, columns: Sequence[str]) -> dict[int, str]:
+    """Each class's most common value in train. A tie goes to the value that is rarer in other classes."""
+    counts = pd.crosstab(train.labels.numpy(), attribute_values(train, columns))
+    totals = counts.sum()
+    return {
+        int(label): max(counts.columns, key=lambda value: (row[value], -totals[value]))
+        for label, row in counts.iterrows()
+    }
+
+
+def is_aligned(images: Images, usual: dict[int, str], columns: Sequence[str]) -> Tensor:
+    pairs = zip(images.labels.tolist(), attribute_values(images, columns), strict=True)
+    return torch.tensor([usual.get(label) == value for label, value in pairs], dtype=torch.bool)
+
+
+def most_telling_group(train: Images, columns: Sequence[str]) -> dict[str, str]:
+    """The filter for the group with the largest term in the mutual information of label and attribute."""
+    table, terms = train.table, []
+    for column in columns:
+        joint = pd.crosstab(table["label"], table[column], normalize=True)
+        expected = np.outer(joint.sum(axis=1), joint.sum(axis=0))
+        information = (joint * np.log(joint.clip(lower=1e-12) / expected)).stack()
+        label, value = information.idxmax()
+        terms.append((information.max(), {"label": label, column: value}))
+    return max(terms, key=lambda term: term[0])[1]
+
+
+def hold_out(train: Images, strata: Tensor, generator: torch.Generator) -> tuple[Images, Images]:
+    """Split into (train, validation) with a share of every stratum. A lone image stays in train."""
+    sizes = strata.bincount()[strata]
+    held = rank_within(strata, generator) < (sizes * HELD_OUT_SHARE).ceil().minimum(sizes - 1)
+    return train[~held], train[held]

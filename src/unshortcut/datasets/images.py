@@ -1,0 +1,110 @@
+"""A selection of labelled images. This is all that a method sees of DATA."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from unshortcut.datasets.decoder import Decoder
+from unshortcut.datasets.labels import ClassNames
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """`rows` are positions in DATA, so a tensor of `total_rows` values can be indexed by any selection."""
+
+    decoder: Decoder
+    all_labels: Tensor
+    rows: Tensor
+    # Changes the inputs of these rows, for counterfactual copies.
+    edit: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    @classmethod
+    def bind(cls, decoder: Decoder, classes: ClassNames) -> Self:
+        """Every row of the decoder's listing, labelled with a model's output indices."""
+        labels = decoder.listing.table["label"]
+        fix = "DATA has it and the model does not: join them with --label-map, or remove those rows."
+        outputs = {label: classes.index(label, fix) for label in labels.unique()}
+        return cls(decoder, torch.tensor([outputs[label] for label in labels]), torch.arange(len(labels)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, selection: Tensor | np.ndarray | slice | list[int]) -> Self:
+        if isinstance(selection, np.ndarray):
+            selection = torch.tensor(selection)
+        return replace(self, rows=self.rows[selection])
+
+    def __add__(self, other: Self) -> Self:
+        return replace(self, rows=torch.cat([self.rows, other.rows]))
+
+    def __sub__(self, other: Self) -> Self:
+        return self[~torch.isin(self.rows, other.rows)]
+
+    @property
+    def total_rows(self) -> int:
+        return len(self.all_labels)
+
+    @property
+    def labels(self) -> Tensor:
+        """Output indices, on the CPU."""
+        return self.all_labels[self.rows]
+
+    @property
+    def targets(self) -> Tensor:
+        """The labels, on the model's device."""
+        return self.labels.to(self.decoder.device)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.decoder.listing.table.iloc[self.rows.numpy()]
+
+    @property
+    def keys(self) -> list[tuple[object, int]]:
+        """What identifies each input in a cache."""
+        return [(self.edit, row) for row in self.rows.tolist()]
+
+    def inputs(self) -> Tensor:
+        """The decoded, normalised batch on the model's device. Call it on batches, not on whole splits."""
+        inputs = self.decoder(self.rows)
+        return self.edit(inputs, self.rows) if self.edit else inputs
+
+    def in_split(self, split: str) -> Self:
+        return self[(self.table["split"] == split).to_numpy()]
+
+    def of_classes(self, classes: Sequence[int]) -> Self:
+        return self[torch.isin(self.labels, torch.tensor(classes, dtype=torch.long))]
+
+    def sample(self, count: int, generator: torch.Generator) -> Self:
+        return self[torch.randperm(len(self), generator=generator)[:count]]
+
+    def sample_each(self, strata: Tensor, count: int, generator: torch.Generator) -> Self:
+        """Up to `count` random images for each value in `strata`, which has one value per image."""
+        return self[rank_within(strata, generator) < count]
+
+    def sample_evenly(self, strata: Tensor, count: int, generator: torch.Generator) -> Self:
+        """Up to `count` random images in all, as equally spread over `strata` as their sizes allow."""
+        turn = rank_within(strata, generator) + torch.rand(len(self), generator=generator, dtype=torch.float64)
+        return self[turn.argsort()[:count]]
+
+    def chunks(self, size: int) -> list[Self]:
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def batches(self, size: int, generator: torch.Generator) -> Iterator[Self]:
+        """Shuffled batches without end. Each pass is cut evenly, so that no batch is a small remainder."""
+        while len(self):
+            for positions in torch.randperm(len(self), generator=generator).tensor_split(-(-len(self) // size)):
+                yield self[positions]
+
+
+def rank_within(strata: Tensor, generator: torch.Generator) -> Tensor:
+    """Number the members of each stratum 0, 1, 2... in random order."""
+    shuffled = torch.randperm(len(strata), generator=generator)
+    ordered, order = strata[shuffled].sort(stable=True)
+    ranks = torch.empty(len(strata), dtype=torch.long)
+    ranks[shuffled[order]] = torch.arange(len(strata)) - torch.searchsorted(ordered, ordered)
+    return ranks

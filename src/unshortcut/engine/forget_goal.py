@@ -1,0 +1,108 @@
+"""The goal of `forget`: the classes are no longer predicted, and the others are unharmed."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from unshortcut.datasets.images import Images
+from unshortcut.engine.goal import Check
+from unshortcut.engine.network import Predict
+
+# The goal: percent of the class still recognised, and points of retain accuracy lost.
+LIMIT = 10.0
+# Images held out of train may have trained the original, which hides damage on them.
+HELD_OUT_LIMIT = 5.0
+CLEAN_DAMAGE = 1.5
+FORGET_IMAGES = 64
+RETAIN_IMAGES = 192
+STAND_INS = 48
+
+
+class ForgetGoal:
+    check_every = 1
+
+    def __init__(self, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator) -> None:
+        self._gone = gone
+        self._limit = HELD_OUT_LIMIT if held_out else LIMIT
+        forget_val, forget_train = val.of_classes(gone), train.of_classes(gone)
+        self.forget = _topped_up(forget_val, forget_train, FORGET_IMAGES, generator)
+        self.retain = _topped_up(val - forget_val, train - forget_train, RETAIN_IMAGES, generator, least=32)
+        self.checks_retain = len(self.retain) > 0
+        if not self.checks_retain:
+            self.retain = replace(self.forget[:STAND_INS], edit=_disguise)
+        self._before: Tensor | None = None
+
+    def prepare(self, predict: Predict) -> None:
+        if self._before is None:
+            self._before = predict(self.retain)
+
+    def is_promising(self, predict: Predict) -> bool:
+        # Most looks end on the first few images.
+        first = self.forget[: max(16, len(self.forget) // 4)]
+        return _accuracy(predict(first), first.labels) <= LIMIT
+
+    def check(self, predict: Predict) -> Check:
+        assert self._before is not None
+        forget_logits, logits = predict(self.forget), predict(self.retain)
+        if not (forget_logits.isfinite().all() and logits.isfinite().all()):
+            return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
+        remembered = max(
+            _accuracy(forget_logits[self.forget.labels == label], label) for label in self.forget.labels.unique()
+        )
+        figures: dict[str, float | None] = {"forget_accuracy": remembered}
+        missed = []
+        if remembered > LIMIT:
+            missed.append(
+                f"The class is still there: {remembered:.1f}% of its validation images are recognised. "
+                "Raise lr or steps, or try another method."
+            )
+        if self.checks_retain:
+            labels = self.retain.labels
+            before, after = _accuracy(self._before, labels), _accuracy(logits, labels)
+            figures |= {"retain_accuracy": after, "original_retain_accuracy": before}
+            # Confidence falls before accuracy does, so it separates candidates that accuracy ties.
+            damage = (before - after + self._confidence(self._before) - self._confidence(logits)) / 2
+            collapsed = before - after > self._limit
+            if collapsed:
+                missed.append(
+                    f"The other classes suffered: their validation accuracy fell from {before:.1f}% to "
+                    f"{after:.1f}%, and {self._limit:.0f} points are allowed. Lower lr, or try another method."
+                )
+        else:
+            damage = figures["drift"] = self._drift(self._before, logits)
+            collapsed = False
+        clean = damage <= CLEAN_DAMAGE if self.checks_retain else None
+        # One stubborn image is not worth much damage, but a few on validation are more on test.
+        score = -damage - remembered - 3 * max(remembered - 2, 0)
+        return Check(score, figures, missed, remembered <= 1, clean, collapsed)
+
+    def _confidence(self, logits: Tensor) -> float:
+        return 100 * logits.softmax(1).gather(1, self.retain.labels[:, None]).mean().item()
+
+    def _drift(self, before: Tensor, after: Tensor) -> float:
+        """Total variation, in percent, of the stand-ins' probabilities over the remaining classes."""
+        gone = torch.tensor(self._gone)
+        old, new = (logits.index_fill(1, gone, -torch.inf).softmax(1) for logits in (before, after))
+        return 50 * (old - new).abs().sum(1).mean().item()
+
+
+def _topped_up(val: Images, train: Images, count: int, generator: torch.Generator, least: int | None = None) -> Images:
+    """Up to `count` validation images, joined by training images where they are too few to tell."""
+    chosen = val.sample_evenly(val.labels, count, generator)
+    if least is not None:
+        return chosen + train.sample_evenly(train.labels, max(least - len(chosen), 0), generator)
+    # Every class must be watched, even one with no validation image.
+    unseen = train - train.of_classes(chosen.labels.unique().tolist())
+    chosen += unseen.sample_each(unseen.labels, count // 4, generator)
+    rest = train - chosen
+    return chosen + rest.sample_evenly(rest.labels, max(count - len(chosen), 0), generator)
+
+
+def _disguise(inputs: Tensor, rows: Tensor) -> Tensor:
+    """Upside down with the colours rotated: pictures that are mostly not of the class any more."""
+    return inputs.flip(-2).roll(1, dims=1) if inputs.ndim == 4 else inputs.roll(1, dims=1)
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> float:
+    return 100 * (logits.argmax(1) == labels).double().mean().item()

@@ -1,0 +1,52 @@
+"""What a search asks of a goal, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from unshortcut.engine.network import Predict
+
+
+@dataclass(frozen=True)
+class Check:
+    """One look at the model on validation images."""
+
+    score: float
+    figures: dict[str, float | None]
+    # Sentences on what is wrong. The goal is met when there are none.
+    missed: list[str] = field(default_factory=list)
+    # More steps are of no use.
+    finished: bool = False
+    # Nothing else suffered noticeably. None when that cannot be measured.
+    clean: bool | None = False
+    collapsed: bool = False
+
+    @property
+    def met(self) -> bool:
+        return not self.missed
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.met, self.score
+
+
+class Goal(Protocol):
+    check_every: int
+
+    def prepare(self, predict: Predict) -> None:
+        """Measure the model before it changes. Later calls do nothing."""
+
+    def is_promising(self, predict: Predict) -> bool:
+        """A cheap look that says whether a full check is worth its time."""
+
+    def check(self, predict: Predict) -> Check: ...
+
+
+@dataclass
+class Outcome:
+    """What a method returns. The weights that it chose are in the job's model."""
+
+    check: Check
+    # Options that were found on validation data.
+    chosen: dict[str, Any] = field(default_factory=dict)
+    search: list[dict[str, Any]] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)

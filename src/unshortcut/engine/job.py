@@ -1,0 +1,81 @@
+"""Everything that a method is given."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from unshortcut.datasets.cues import Cue
+from unshortcut.datasets.images import Images
+from unshortcut.engine.goal import Goal
+from unshortcut.engine.network import FrozenModel, Network
+from unshortcut.models.classifier import Classifier
+from unshortcut.progress import Notes
+
+JobKind = Literal["forget", "debias"]
+
+
+@dataclass
+class Job:
+    """A method changes `model` in place. It is a private copy."""
+
+    kind: JobKind
+    model: Classifier
+    goal: Goal
+    train: Images
+    val: Images
+    # Parts of `train`. Without biased rows to name, `forget` is empty.
+    forget: Images
+    retain: Images
+    seed: int
+    notes: Notes
+    # Trains the architecture anew without the rows to forget, given changes to its recipe.
+    retrain: Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]
+    # The outputs to forget now, and those together with the ones forgotten earlier.
+    classes: list[int] = field(default_factory=list)
+    gone: list[int] = field(default_factory=list)
+    attributes: list[str] = field(default_factory=list)
+    cues: list[Cue] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(self.seed)
+        self._start = self.model.snapshot()
+        self._networks: dict[float, Network] = {}
+
+    @cached_property
+    def original(self) -> FrozenModel:
+        """The model as it came in, with its outputs cached."""
+        model = self.model.copy()
+        model.restore(self._start)
+        return FrozenModel(model, fast=True)
+
+    @property
+    def remaining(self) -> Tensor:
+        """The outputs that stay."""
+        return torch.tensor([index for index in range(self.model.class_count) if index not in self.gone])
+
+    def network(self, share: float = 1.0) -> Network:
+        """The last `share` of the layers. Methods that ask for the same share use one cache."""
+        if share not in self._networks:
+            self._networks[share] = Network(self.model, share)
+        return self._networks[share]
+
+    def batches(self, images: Images, size: int) -> Iterator[Images]:
+        return images.batches(size, self.generator)
+
+    def reset(self) -> None:
+        """Back to the original weights and to the start of the random sequence."""
+        self.model.restore(self._start)
+        self.generator.manual_seed(self.seed)
+
+    def without_gone(self, logits: Tensor) -> Tensor:
+        """The logits with no chance left for a forgotten class."""
+        return logits.index_fill(1, torch.tensor(self.gone, device=logits.device), -1e10)
+
+    def predict_by_head(self, images: Images) -> Tensor:
+        """The logits when only the head has changed, from the original's cached features."""
+        with torch.no_grad():
+            return self.model.linear_head(self.original.outputs(images).features)

@@ -1,0 +1,1 @@
+"""Figures from predictions and labels, with their 95% intervals."""

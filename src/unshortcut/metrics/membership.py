@@ -1,0 +1,63 @@
+"""Membership inference: can the model's outputs tell training images from unseen ones?"""
+
+import math
+
+import numpy as np
+
+from unshortcut.metrics.estimates import Estimate, Z, percentage
+
+FOLDS = 5
+
+
+def matching_weights(member_groups: np.ndarray, other_groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights that give both sides the members' mix of groups. Otherwise an attack would detect the group."""
+    size = max(member_groups.max(initial=0), other_groups.max(initial=0)) + 1
+    members, others = (np.bincount(groups, minlength=size) for groups in (member_groups, other_groups))
+    return (others > 0)[member_groups].astype(float), (members / np.maximum(others, 1))[other_groups]
+
+
+def auc(members: np.ndarray, others: np.ndarray, weights: tuple[np.ndarray, np.ndarray]) -> Estimate | None:
+    """The chance that a member outscores a non-member, ties counting half, with Hanley and McNeil's interval."""
+    member_weights, other_weights = weights
+    if not (member_weights.sum() and other_weights.sum()):
+        return None
+    order = np.argsort(others)
+    below = np.append(0, np.cumsum(other_weights[order])) / other_weights.sum()
+    beaten = sum(below[np.searchsorted(others[order], members, side)] for side in ("left", "right")) / 2
+    area = float(np.clip(np.average(beaten, weights=member_weights), 0, 1))
+    m, n = (side.sum() ** 2 / (side**2).sum() for side in weights)
+    terms = area * (1 - area) + (m - 1) * (area / (2 - area) - area**2) + (n - 1) * (2 * area**2 / (1 + area) - area**2)
+    half = Z * math.sqrt(max(terms, 0) / (m * n))
+    return Estimate(area, max(area - half, 0), min(area + half, 1))
+
+
+def attacker_auc(members: np.ndarray, others: np.ndarray, weights: tuple[np.ndarray, np.ndarray]) -> Estimate | None:
+    """The AUC of a cross-validated logistic regression on a few signals per image."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import StratifiedKFold
+
+    members, others = members[weights[0] > 0], others[weights[1] > 0]
+    weights = (weights[0][weights[0] > 0], weights[1][weights[1] > 0])
+    if min(len(members), len(others)) < FOLDS:
+        return None
+    signals = np.concatenate([members, others])
+    signals = (signals - signals.mean(0)) / (signals.std(0) + 1e-12)
+    is_member = np.arange(len(signals)) < len(members)
+    balanced = np.concatenate([side / side.sum() * len(signals) / 2 for side in weights])
+    scores = np.empty(len(signals))
+    for fitted, scored in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(signals, is_member):
+        attacker = LogisticRegression().fit(signals[fitted], is_member[fitted], balanced[fitted])
+        scores[scored] = attacker.decision_function(signals[scored])
+    return auc(scores[is_member], scores[~is_member], weights)
+
+
+def member_rate(retained: np.ndarray, unseen: np.ndarray, forgotten: np.ndarray) -> Estimate | None:
+    """The share of forgotten images that an SVM on output entropy takes for members."""
+    from sklearn.svm import SVC
+
+    size = min(len(retained), len(unseen), 1000)
+    if size < FOLDS or not len(forgotten):
+        return None
+    sides = [np.random.default_rng(0).permutation(side)[:size] for side in (retained, unseen)]
+    attacker = SVC(C=3).fit(np.concatenate(sides)[:, None], np.arange(2 * size) < size)
+    return percentage(attacker.predict(forgotten[:, None]))

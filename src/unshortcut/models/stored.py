@@ -1,0 +1,63 @@
+"""A model as it came in: its weights, class names and preprocessing, and the way back to its format."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_model
+from torch import nn
+
+from unshortcut.errors import InputError, first_line, impostor
+from unshortcut.models.classifier import reinitialise
+from unshortcut.preprocessing import Preprocessing
+
+
+class Format:
+    """The base serves a caller's own `nn.Module`, which is saved as a plain state dict."""
+
+    def save(self, module: nn.Module, folder: Path) -> dict[str, Any]:
+        """Write the model, and return what the record must add for the folder to open again."""
+        save_model(module, str(folder / "model.safetensors"))
+        return {}
+
+    @property
+    def pretrained_name(self) -> str | None:
+        """The timm weights that training this architecture starts from, if there are any."""
+        return None
+
+    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
+        """The same architecture as before it saw the user's data."""
+        return reinitialise(module)
+
+
+@dataclass
+class StoredModel:
+    module: nn.Module
+    format: Format
+    names: list[str] | None
+    preprocessing: Preprocessing | None
+    record: dict[str, Any] = field(default_factory=dict)
+
+
+def weights_hash(module: nn.Module) -> str:
+    """SHA-256 of the tensors, so the same weights hash alike in any file format."""
+    digest = hashlib.sha256()
+    for name, tensor in module.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def unreadable(path: Path, error: BaseException) -> InputError:
+    """Name the weights file and what is wrong with it, given the file or its model folder."""
+    files = sorted([*path.glob("*.safetensors"), *path.glob("*.bin")]) if path.is_dir() else [path]
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as raw:
+            if cause := impostor(raw.read(200)):
+                return InputError(f"Cannot read the weights {file}: {cause}.")
+    return InputError(
+        f"Cannot read the weights {files[0] if len(files) == 1 else path}: they are missing, truncated, "
+        f"damaged or not this model's ({first_line(error)}). Copy or download the model again."
+    )

@@ -1,0 +1,42 @@
+"""Linear classifiers on frozen features."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LASSO_ITERATIONS = 150
+
+
+def standardiser(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the spread to divide by. A constant feature gets a spread of 1."""
+    spread = features.std(0, correction=0)
+    return features.mean(0), spread.where(spread > 1e-12, 1.0)
+
+
+def ridge_scores(known: Tensor, labels: Tensor, unknown: Tensor) -> Tensor:
+    """Class scores by ridge regression on standardised features, which rescaling a feature cannot fool."""
+    mean, spread = standardiser(known.double())
+    known = (known.double() - mean) / spread
+    kernel = known @ known.T + known.shape[1] * torch.eye(len(known))
+    weights = known.T @ torch.linalg.solve(kernel, F.one_hot(labels).double())
+    return torch.cat([(chunk.double() - mean) / spread @ weights for chunk in unknown.split(4096)])
+
+
+def lasso_logistic(
+    features: Tensor, labels: Tensor, class_count: int, strength: float, iterations: int = LASSO_ITERATIONS
+) -> tuple[Tensor, Tensor]:
+    """Minimise sum of cross-entropies + |W|_1 / strength for each of a stack of training sets, by FISTA.
+
+    `features` is (sets, images, width). Returns the stacked weights and biases.
+    """
+    design = F.pad(features, (0, 1), value=1.0)
+    targets = F.one_hot(labels, class_count).to(design)
+    # The softmax's curvature is at most a half.
+    step = 2 / torch.linalg.matrix_norm(design, ord=2).square()[:, None, None]
+    shrink = step / strength * F.pad(torch.ones_like(features[0, 0]), (0, 1))
+    head = ahead = design.new_zeros(len(design), class_count, design.shape[2])
+    for iteration in range(iterations):
+        moved = ahead - step * (((ahead @ design.mT).softmax(1) - targets.mT) @ design)
+        previous, head = head, moved.sign() * (moved.abs() - shrink).clamp(min=0)
+        ahead = head + iteration / (iteration + 3) * (head - previous)
+    return head[..., :-1], head[..., -1]

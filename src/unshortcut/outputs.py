@@ -1,0 +1,72 @@
+"""Output folders that appear whole or not at all, and never over an input."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from unshortcut.errors import InputError, first_line
+
+
+class OutputFolder:
+    """Checks the destination at once, so that a bad `--out` costs no work."""
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object] = ()) -> None:
+        self.path = Path(os.path.realpath(Path(path).expanduser()))
+        self.overwrite = overwrite
+        self.protect(inputs)
+        if Path.cwd().is_relative_to(self.path):
+            raise InputError(f"--out {self.path} holds the current folder. Name a new folder.")
+        self._refuse_existing()
+        parent = next(folder for folder in self.path.parents if folder.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise InputError(f"Cannot write --out {self.path}: {parent} is not a writable folder.")
+
+    def protect(self, inputs: Iterable[object]) -> None:
+        """Refuse a destination that holds any of these paths, even with `overwrite`."""
+        if not self.path.exists():
+            return
+        for given in inputs:
+            if not isinstance(given, str | os.PathLike):
+                continue
+            path = Path(given).expanduser()
+            places = (path.resolve(), path.parent.resolve()) if path.is_symlink() else (path.resolve(),)
+            if path.exists() and any(place.is_relative_to(self.path) for place in places):
+                raise InputError(
+                    f"--out {self.path} is or holds the input {given}, and inputs are never changed. "
+                    "Name another folder."
+                )
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield an empty folder that becomes the destination if the block succeeds."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".unshortcut-", dir=self.path.parent) as staging:
+                new = Path(staging, "new")
+                new.mkdir()
+                yield new
+                self._swap_in(new, Path(staging, "old"))
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Could not write {self.path}: {first_line(error)}. Free some space or name another folder."
+            ) from error
+
+    def _swap_in(self, new: Path, old: Path) -> None:
+        self._refuse_existing()
+        if self.path.exists():
+            self.path.rename(old)
+        try:
+            new.rename(self.path)
+        except BaseException:
+            if old.exists():
+                shutil.move(old, self.path)
+            raise
+
+    def _refuse_existing(self) -> None:
+        if self.path.exists() and not self.overwrite:
+            raise InputError(f"--out {self.path} exists. Name a new folder, or pass --overwrite.")

@@ -1,0 +1,88 @@
+"""How a picture becomes a model's input: resize, centre crop, normalise."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from unshortcut.errors import InputError, unknown
+
+_FILTERS = {method.name.lower(): method for method in Image.Resampling}
+_CROP_MODES = ("center", "squash")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """timm's evaluation transform, with timm's key names and defaults."""
+
+    input_size: tuple[int, int, int] = (3, 224, 224)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    crop_pct: float = 0.875
+    interpolation: str = "bicubic"
+    crop_mode: str = "center"
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], origin: object) -> "Preprocessing":
+        values = asdict(cls())
+        values |= {key: config[key] for key in values if config.get(key) is not None}
+        try:
+            channels, height, width = map(int, values["input_size"])
+            mean, std = (np.broadcast_to(np.array(values[key], float), channels) for key in ("mean", "std"))
+            crop_pct = float(values["crop_pct"])
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{origin}: input_size must be [channels, height, width], mean and std one number "
+                "per channel, and crop_pct a number."
+            ) from error
+        if channels not in (1, 3) or min(height, width) < 1:
+            raise InputError(f"{origin}: the input must have 1 or 3 channels and a size of at least 1 px.")
+        if not (np.all(np.abs(mean) <= 1) and np.all((std > 0) & (std <= 1)) and 0 < crop_pct <= 2):
+            raise InputError(
+                f"{origin}: mean, std and crop_pct are fractions, with std and crop_pct above 0. "
+                "Divide 0-255 values by 255."
+            )
+        interpolation, crop_mode = str(values["interpolation"]).lower(), str(values["crop_mode"])
+        if interpolation not in _FILTERS:
+            raise unknown(f"interpolation in {origin}", interpolation, _FILTERS)
+        if crop_mode not in _CROP_MODES:
+            raise unknown(f"crop_mode in {origin}", crop_mode, _CROP_MODES)
+        size = (channels, height, width)
+        return cls(size, tuple(mean.tolist()), tuple(std.tolist()), crop_pct, interpolation, crop_mode)
+
+    def to_pixels(self, picture: Image.Image) -> Tensor:
+        """Resize and crop an RGB picture to a (channels, height, width) tensor of bytes."""
+        channels, height, width = self.input_size
+        tall, wide = (math.floor(side / self.crop_pct) for side in (height, width))
+        if self.crop_mode == "center":
+            if picture.height * wide <= picture.width * tall:
+                wide = int(tall * picture.width / picture.height)
+            else:
+                tall = int(wide * picture.height / picture.width)
+        picture = picture.resize((wide, tall), _FILTERS[self.interpolation])
+        left, top = round((wide - width) / 2), round((tall - height) / 2)
+        picture = picture.crop((left, top, left + width, top + height))
+        array = np.array(picture.convert("L") if channels == 1 else picture)
+        return torch.from_numpy(array).reshape(height, width, channels).permute(2, 0, 1)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        mean, std = self._statistics(pixels.device)
+        return pixels.float().div_(255).sub_(mean).div_(std)
+
+    def to_unit(self, inputs: Tensor) -> Tensor:
+        """Undo the normalisation, giving values from 0 to 1."""
+        mean, std = self._statistics(inputs.device)
+        return inputs * std + mean
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        mean, std = self._statistics(unit.device)
+        return (unit - mean) / std
+
+    def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (self.mean, self.std))
+        return mean, std

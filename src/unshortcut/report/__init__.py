@@ -1,0 +1,1 @@
+"""report.html: one audit as a page that opens offline."""
