@@ -114,6 +114,13 @@ def audit(content: dict[str, Any], out: Path) -> None:
     line(f"The report is in {out / 'report.html'}")
 
 
+def dataset(summary: dict[str, Any]) -> None:
+    splits = ("train", "val", "test")
+    rows = ([group[key] for key in ("label", "attribute", *splits)] for group in summary["groups"])
+    table(["label", summary["attribute"], *splits], rows)
+    line(f"The manifest is in {summary['manifest']}")
+
+
 def methods(listed: list[dict[str, Any]]) -> None:
     rows = ([each["name"], ", ".join(each["jobs"]), ", ".join(each["needs"]), each["summary"]] for each in listed)
     table(["Method", "Jobs", "Needs", "What it does"], rows)
