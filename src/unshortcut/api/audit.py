@@ -8,6 +8,7 @@ from unshortcut import records
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.auditing.comparison import compare
+from unshortcut.auditing.diagnosis import diagnose
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import parse_filter, split_by_filter
 from unshortcut.datasets.labels import LabelMap
@@ -62,6 +63,7 @@ def audit(
             split_by_filter(subjects["model"].train.table, conditions)
         data_hash = session.listing.verify()
         result = {"format_version": records.FORMAT_VERSION, **compare(subjects, conditions)}
+        result["diagnosis"] = diagnose(subjects, conditions)
     described = {
         "--arch": arch,
         "--labels": labels,

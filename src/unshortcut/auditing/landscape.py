@@ -1,0 +1,68 @@
+"""Sharpness of training images. Those that a shortcut explains lie flat; the unusual ones are sharp."""
+
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from unshortcut.auditing.subject import Subject
+from unshortcut.datasets.filters import matching
+from unshortcut.datasets.groups import is_aligned, usual_values
+from unshortcut.datasets.images import Images
+from unshortcut.engine.sharpness import sharpness
+from unshortcut.metrics import membership
+from unshortcut.metrics.estimates import with_intervals
+
+# Each image costs a backward pass.
+MAX_IMAGES = 128
+BINS = 20
+EXTREMES = 8
+# Rounding can make a sharpness zero or negative, which a logarithmic axis cannot hold.
+FLOOR = 1e-20
+
+
+def sharpness_figures(subject: Subject, forget_filter: dict[str, str] | None) -> dict[str, Any] | None:
+    """For a sample of the training images of `--class`, else of the classes under `--forget`, else of all."""
+    pool = in_focus(subject, subject.train, forget_filter)
+    if not len(pool):
+        return None
+    usual = usual_values(subject.train, subject.attributes)
+    # Conflicting images are rare, so a plain sample would hold too few to compare.
+    images = pool.sample_evenly(is_aligned(pool, usual, subject.attributes).long(), MAX_IMAGES, subject.generator())
+    values = sharpness(subject.model, images)
+    images, values = images[values.isfinite()], values[values.isfinite()].clamp(min=FLOOR)
+    if not len(images):
+        return None
+    logs, aligned = values.log10().numpy(), is_aligned(images, usual, subject.attributes).numpy()
+    edges = np.histogram_bin_edges(logs, BINS)
+    sides = {"aligned": aligned, "conflicting": ~aligned} if subject.attributes else {"all": aligned}
+    separation = membership.auc(logs[~aligned], logs[aligned], (np.ones((~aligned).sum()), np.ones(aligned.sum())))
+    order, shown = values.argsort(stable=True), min(EXTREMES, len(images) // 2)
+    return with_intervals(conflicting_auc=separation) | {
+        "count": len(images),
+        "histogram": {
+            "log10_edges": edges.round(4).tolist(),
+            "counts": {name: np.histogram(logs[side], edges)[0].tolist() for name, side in sides.items()},
+        },
+        "flattest": _listed(images, values, order[:shown]),
+        "sharpest": _listed(images, values, order.flip(0)[:shown]),
+    }
+
+
+def in_focus(subject: Subject, images: Images, forget_filter: dict[str, str] | None) -> Images:
+    """The images of the classes that the audit is about."""
+    if subject.classes:
+        return images.of_classes(subject.classes)
+    if forget_filter:
+        return images.of_classes(subject.train[matching(subject.train.table, forget_filter)].labels.unique().tolist())
+    return images
+
+
+def _listed(images: Images, values: Tensor, picked: Tensor) -> list[dict[str, Any]]:
+    table = images[picked].table
+    columns = (images[picked].rows.tolist(), table["file_name"], table["label"], values[picked].tolist())
+    return [
+        {"position": row, "file": PurePath(file).name, "label": label, "sharpness": float(f"{value:.4g}")}
+        for row, file, label, value in zip(*columns, strict=True)
+    ]
