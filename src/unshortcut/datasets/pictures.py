@@ -25,6 +25,11 @@ def open_picture(file: str) -> Image.Image:
         return as_rgb(picture)
 
 
+def picture_size(file: str) -> tuple[int, int]:
+    with _opened(file) as picture:
+        return picture.size
+
+
 def as_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith("I") or picture.mode == "F":
         # Pillow would clip these at 255 instead of scaling them.
