@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from unshortcut.benchmark import text as bench_text
+
 MAX_GROUP_ROWS = 16
 _FIGURES = (
     ("accuracy", "Accuracy", "higher"),
@@ -119,6 +121,18 @@ def dataset(summary: dict[str, Any]) -> None:
     rows = ([group[key] for key in ("label", "attribute", *splits)] for group in summary["groups"])
     table(["label", summary["attribute"], *splits], rows)
     line(f"The manifest is in {summary['manifest']}")
+
+
+def benchmark(results: dict[str, Any], out: Path) -> None:
+    for each in results["tables"]:
+        for name, rows in bench_text.by_dataset(each).items():
+            line(f"{each['title']}: {name}")
+            header, *lines = bench_text.grid(each, rows)
+            table(header, lines)
+        line(bench_text.directions(each))
+        line("")
+    for sentence in (bench_text.LEGEND, *bench_text.shortfalls(results), f"The tables and plots are in {out}"):
+        line(sentence)
 
 
 def methods(listed: list[dict[str, Any]]) -> None:
