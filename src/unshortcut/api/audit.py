@@ -9,6 +9,7 @@ from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.auditing.comparison import compare
 from unshortcut.auditing.diagnosis import diagnose
+from unshortcut.auditing.exhibits import exhibits
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import parse_filter, split_by_filter
 from unshortcut.datasets.labels import LabelMap
@@ -79,6 +80,7 @@ def audit(
         commands["retrain"] = _command("train", [data], reference | {"--out": "retrained"})
     result |= {
         "classes": names,
+        "forgotten_labels": sorted(set(subjects["model"].test.of_classes(subjects["model"].classes).table["label"])),
         "attributes": columns,
         "forget": forget,
         **_coverage(session, joined["model"], subjects["model"]),
@@ -93,9 +95,14 @@ def audit(
     if session.output:
         ranks.wait_for_all()
         if ranks.is_leader():
+            class_names = {role: each.classes.name for role, each in joined.items()}
+            with repeatable(seed, session.device):
+                shown = exhibits(subjects, class_names, result["diagnosis"]["sharpness"], conditions)
+            page = render(result, shown)
             with session.output.writing() as folder:
                 records.write_json(folder / records.AUDIT_FILE, result)
-                (folder / REPORT_FILE).write_text(render(result), encoding="utf-8")
+                # A file name need not be valid UTF-8.
+                (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
     return result
 
 

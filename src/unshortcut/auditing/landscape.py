@@ -25,21 +25,23 @@ FLOOR = 1e-20
 def sharpness_figures(subject: Subject, forget_filter: dict[str, str] | None) -> dict[str, Any] | None:
     """For a sample of the training images of `--class`, else of the classes under `--forget`, else of all."""
     pool = in_focus(subject, subject.train, forget_filter)
-    if not len(pool):
-        return None
-    usual = usual_values(subject.train, subject.attributes)
+    of_train = len(pool) > 0
+    # Plain class folders have no training rows. Those alone say which value is usual, so the sides are then unknown.
+    pool, columns = (pool, subject.attributes) if of_train else (in_focus(subject, subject.test, forget_filter), [])
+    usual = usual_values(subject.train if of_train else pool, columns)
     # Conflicting images are rare, so a plain sample would hold too few to compare.
-    images = pool.sample_evenly(is_aligned(pool, usual, subject.attributes).long(), MAX_IMAGES, subject.generator())
+    images = pool.sample_evenly(is_aligned(pool, usual, columns).long(), MAX_IMAGES, subject.generator())
     values = sharpness(subject.model, images)
     images, values = images[values.isfinite()], values[values.isfinite()].clamp(min=FLOOR)
     if not len(images):
         return None
-    logs, aligned = values.log10().numpy(), is_aligned(images, usual, subject.attributes).numpy()
+    logs, aligned = values.log10().numpy(), is_aligned(images, usual, columns).numpy()
     edges = np.histogram_bin_edges(logs, BINS)
-    sides = {"aligned": aligned, "conflicting": ~aligned} if subject.attributes else {"all": aligned}
+    sides = {"aligned": aligned, "conflicting": ~aligned} if columns else {"all": aligned}
     separation = membership.auc(logs[~aligned], logs[aligned], (np.ones((~aligned).sum()), np.ones(aligned.sum())))
     order, shown = values.argsort(stable=True), min(EXTREMES, len(images) // 2)
     return with_intervals(conflicting_auc=separation) | {
+        "of_train": of_train,
         "count": len(images),
         "histogram": {
             "log10_edges": edges.round(4).tolist(),

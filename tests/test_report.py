@@ -1,0 +1,196 @@
+"""report.html, for every kind of audit, and in a real browser."""
+
+import copy
+import json
+import os
+import shutil
+
+import pandas as pd
+import pytest
+import torch
+from selenium import webdriver
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import unshortcut
+from unshortcut.auditing.exhibits import Exhibits, Explanation
+from unshortcut.datasets.fashion import write_fashion
+from unshortcut.report.page import render
+from unshortcut.report.pictures import grad_cam_panel
+
+SCRIPT = "<script>alert(1)</script>"
+NAMES = {"coat": SCRIPT, "trouser": "$x$ {{ 1 + 1 }}", "bag": '"><img src=x>' + "w" * 60}
+BROWSER_FLAGS = (
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+)
+NO_PICTURES = Exhibits([], {}, {})
+
+
+def small_cnn(seed=0, channels=3, classes=3):
+    torch.manual_seed(seed)
+    return nn.Sequential(
+        nn.Conv2d(channels, 8, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, classes)
+    )
+
+
+def noise(count, shape=(3, 8, 8), classes=3, values=2):
+    inputs, order = torch.randn(count, *shape, generator=torch.Generator().manual_seed(0)), torch.arange(count)
+    return TensorDataset(inputs, order % classes, order // classes % values)
+
+
+def page_of(folder, model, data, **arguments):
+    unshortcut.audit(model, data, out=folder / "audit", **arguments)
+    return (folder / "audit" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    """The folder of an audit with every flag, on classes and values whose names look like markup."""
+    folder = tmp_path_factory.mktemp("report")
+    manifest = write_fashion(folder / "data", list(NAMES), share=0.1)
+    pd.read_csv(manifest).replace(NAMES | {"magenta": "</style><b>"}).to_csv(manifest, index=False)
+    references = {"original": small_cnn(1), "retrained": small_cnn(2)}
+    asked = {"classes": SCRIPT, "attributes": "colour", "forget": "colour=</style><b>"}
+    page_of(folder, small_cnn(), manifest, labels=list(NAMES.values()), size=16, **references, **asked)
+    return folder / "audit"
+
+
+@pytest.fixture
+def result(full):
+    return json.loads((full / "audit.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def browser(full):
+    """Chromium, with the full report open."""
+    binary = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    driver = shutil.which("chromedriver")
+    if not (binary and driver):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium and chromedriver are not on PATH.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in BROWSER_FLAGS + (("--no-sandbox",) if is_root else ()):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+        chromium.get((full / "report.html").as_uri())
+        yield chromium
+
+
+def test_the_page_logs_nothing_and_requests_nothing(browser, full):
+    page = (full / "report.html").as_uri()
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    requests = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
+    urls = {request["request"]["url"] for request in requests if request["documentURL"] == page}
+    assert {url for url in urls if not url.startswith("data:")} == {page}
+    assert browser.get_log("browser") == []
+
+
+def test_pictures_and_charts_are_drawn(browser):
+    def count_drawn(selector):
+        return browser.execute_script(
+            """return [...document.querySelectorAll(arguments[0])].filter(each => {
+                const box = each.getBoundingClientRect();
+                return box.width > 0 && box.height > 0 && each.naturalWidth !== 0;
+            }).length""",
+            selector,
+        )
+
+    assert count_drawn("#grad-cam .strip img") == 6 * 4
+    assert count_drawn("#diagnosis img") == 2 * 8
+    assert count_drawn("#attacks .track") == 4 * 4
+    assert count_drawn("#attacks circle") == 4 * 3
+    assert count_drawn("#diagnosis .chart rect") > 1
+
+
+def test_names_stay_text(browser):
+    assert SCRIPT in browser.find_element("tag name", "h1").text
+    text = browser.execute_script("return document.body.textContent")
+    assert all(name in text for name in [*NAMES.values(), "</style><b>"])
+    assert not browser.find_elements("css selector", "script, img:not([src^='data:'])")
+
+
+def test_the_page_fits_a_phone(browser):
+    screen = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": True}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.parametrize(
+    ("flags", "sections"),
+    [
+        ("", ""),
+        ("original retrained", ""),
+        ("classes", "attacks training"),
+        ("classes original", "attacks training"),
+        ("classes retrained attributes", "attacks training fairness"),
+        ("attributes", "fairness"),
+        ("forget", "training"),
+        ("attributes forget original retrained", "training fairness"),
+    ],
+)
+def test_each_mix_of_flags_gets_its_sections(tmp_path, flags, sections):
+    given = {"classes": 0, "attributes": "attribute", "forget": "attribute=0"}
+    given |= {"original": small_cnn(1), "retrained": small_cnn(2)}
+    data = {"train": noise(36), "test": noise(24)}
+    page = page_of(tmp_path, small_cnn(), data, **{flag: given[flag] for flag in flags.split()})
+    assert [name for name in ("attacks", "training", "fairness") if f'id="{name}"' in page] == sections.split()
+    assert "Grad-CAM: Audited" in page
+
+
+def test_undefined_figures_say_so(tmp_path):
+    """One grey image leaves nothing to attack, to compare or to train on."""
+    page = page_of(tmp_path, small_cnn(channels=1), {"test": noise(1, (1, 8, 12))}, classes=0, attributes="attribute")
+    assert "undefined" in page
+    assert "Relearning" not in page
+
+
+def test_a_model_of_vectors_gets_a_page_without_pictures(tmp_path):
+    page = page_of(tmp_path, nn.Linear(5, 3), {"train": noise(12, (5,)), "test": noise(12, (5,))}, classes=0)
+    assert "There is no Grad-CAM" in page
+    assert "<img" not in page
+
+
+def test_a_hundred_groups_are_listed_and_folded(tmp_path):
+    page = page_of(tmp_path, small_cnn(classes=10), noise(95, classes=10, values=10), attributes="attribute")
+    assert "94 more" in page
+    assert (page.count("<small>1 image<"), page.count("<small>0 images<")) == (95, 5)
+
+
+@pytest.mark.parametrize("verdict", ["forgotten", "hidden", "remembered", "damaged", "no-reference"])
+def test_the_verdict_comes_first_with_what_to_do(result, verdict):
+    result["commands"]["retrain"] = "train-a-reference"
+    header = render(result | {"verdict": verdict}, NO_PICTURES).split("<body>")[1].split("</header>")[0]
+    assert all(part in header for part in (f">{verdict}<", "What to do next", "train-a-reference", "not a guarantee"))
+
+
+@pytest.mark.parametrize(("recovered", "is_weak"), [(0, True), (100, False)])
+def test_forgotten_is_called_weak_if_the_control_would_pass_too(result, recovered, is_weak):
+    result["control"] = copy.deepcopy(result["models"]["retrained"]) | {"forget_accuracy": 0}
+    for figures, value in ((result["control"], recovered), (result["models"]["retrained"], 0)):
+        figures["recovery"]["rebias"], figures["recovery"]["intervals"]["rebias"] = value, [value, value]
+    assert ("weak evidence" in render(result | {"verdict": "forgotten"}, NO_PICTURES)) == is_weak
+
+
+def test_all_maps_share_one_colour_scale():
+    def drawn(**strengths):
+        views = {
+            role: Explanation(torch.zeros(1, 3, 8, 8), strength * torch.eye(2)[None], ["coat"])
+            for role, strength in strengths.items()
+        }
+        return grad_cam_panel(Exhibits(["coat"], views, {}))["cases"][0]["maps"]
+
+    together = drawn(original=1, model=1e-4)
+    assert together["model"] == drawn(model=0)["model"] != together["original"]
+
+
+def test_no_picture_is_computed_without_a_page(monkeypatch):
+    monkeypatch.delattr("unshortcut.auditing.exhibits.grad_cam")
+    assert unshortcut.audit(small_cnn(), noise(12))["diagnosis"]["sharpness"]["count"] == 12
