@@ -17,4 +17,4 @@ def finetune(job: Job, options: StepOptions) -> Outcome:
             yield network.gradient(batch_mean(batch, network.cross_entropy))
 
     # Nothing pushes the class out, so only a rate like training's moves it.
-    return tune(job, network, descent, options, repairs=True, cosine=True, rate_scale=10)
+    return tune(job, network, descent, options, repairs=True, schedule="cosine", rate_scale=10)

@@ -39,7 +39,7 @@ def rebalance(job: Job, options: RebalanceOptions) -> Outcome:
             yield network.gradient(batch_mean(batch, network.cross_entropy))
 
     def fit(val: Images, lr: float) -> None:
-        steps = Stepper(lr, options.steps, cosine=True).descend(network.parameters, descent(val + train))
+        steps = Stepper(lr, options.steps, schedule="cosine").descend(network.parameters, descent(val + train))
         with suppress(Diverged):
             list(track(steps, "Rebalancing", options.steps))
             return

@@ -46,7 +46,7 @@ def transplant(job: Job, options: TransplantOptions) -> Outcome:
             draws[:, batch.rows] = torch.randint(2**30, (len(job.cues), len(batch)), generator=job.generator)
             yield network.gradient(batch_mean(batch, loss))
 
-    outcome = tune(job, network, descent, options, repairs=True, cosine=True)
+    outcome = tune(job, network, descent, options, repairs=True, schedule="cosine")
     outcome.details = {
         "cues": [{"rows": str(cue), "area": cue.area, "fixed_place": cue.fixed_place} for cue in job.cues]
     }

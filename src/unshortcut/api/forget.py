@@ -15,7 +15,7 @@ from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
 from unshortcut.options import build_options
 
-DEFAULT_METHOD = "delete"
+DEFAULT_METHOD = "anchored"
 FALLBACK_METHOD = "delete"
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from unshortcut.engine.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Gradient, Network
-from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.engine.steps import Diverged, Schedule, Stepper
 from unshortcut.options import bounded
 from unshortcut.progress import track
 
@@ -54,7 +54,7 @@ def tune(
     *,
     mask: Sequence[Tensor] | None = None,
     repairs: bool = False,
-    cosine: bool = False,
+    schedule: Schedule = "constant",
     rate_scale: float = 1.0,
 ) -> Outcome:
     """Run `descent` at a few rates, and leave the best checked weights in the model.
@@ -73,7 +73,7 @@ def tune(
     for _ in range(options.trials if options.lr is None else 1):
         job.model.restore(start)
         job.generator.set_state(random_state)
-        stepper = Stepper(rate, fixed_steps or options.max_steps, options.optimizer, options.weight_decay, cosine)
+        stepper = Stepper(rate, fixed_steps or options.max_steps, options.optimizer, options.weight_decay, schedule)
         found, last = _trial(job, network, stepper, descent, mask, repairs, stops_early=not fixed_steps)
         search.append({"lr": rate, "diverged": last is None} | _summary(found))
         improved = found is not None and (best is None or found.check.rank > best.check.rank)

@@ -74,7 +74,7 @@ def fit(
             for batch in train.sample(steps_per_epoch * batch_size, generator).chunks(batch_size):
                 yield network.gradient(batch_mean(batch, loss))
 
-    stepper = Stepper(recipe.rate_for(model), recipe.epochs * steps_per_epoch, "adamw", recipe.weight_decay, True)
+    stepper = Stepper(recipe.rate_for(model), recipe.epochs * steps_per_epoch, "adamw", recipe.weight_decay, "cosine")
     steps = track(stepper.descend(network.parameters, gradients()), "Training", stepper.steps)
     curves: list[dict[str, Any]] = []
     for epoch in range(1, recipe.epochs + 1):

@@ -1,0 +1,166 @@
+"""Our own method. docs/anchored.md draws it and gives its limits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from unshortcut.algorithms.anchors import Anchors, real_anchors, synthetic_anchors
+from unshortcut.algorithms.registry import method
+from unshortcut.datasets.images import Images
+from unshortcut.engine.goal import Outcome
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import Gradient, Network, batch_mean, gradient, map_images
+from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.models.classifier import WEIGHT_LAYERS
+from unshortcut.options import bounded
+from unshortcut.progress import track
+
+PROBE_RATE = 1e-3
+# How much more an error counts where the remaining classes' logits see it.
+LOGIT_WEIGHT = 0.3
+
+
+@dataclass(frozen=True)
+class AnchoredOptions:
+    # Relative to each weight tensor's size. By default it is set so that a step has the given pace.
+    lr: float | None = bounded(None)
+    # How far one full step moves the features, as a share of the class's distance from the others.
+    pace: float = bounded(1.2)
+    steps: int = bounded(24, least=1)
+    batch_size: int = bounded(32, least=1)
+    layers: float = bounded(0.25, above=0, most=1)
+    forget_images: int = bounded(160, least=1)
+    retain_images: int = bounded(256, least=1)
+    # 0 sends each image to its own runner-up. 1 first removes what the whole class prefers.
+    spread: float = bounded(0.25, most=1)
+    # How far towards the rival's mean feature the target lies.
+    gain: float = bounded(1.2)
+    # The share of an image's difference from its class's mean that stays.
+    keep: float = bounded(0.4)
+    # The weight of the anchors' drift.
+    hold: float = bounded(2.0)
+    anchors: int = bounded(80, least=1)
+    anchor_steps: int = bounded(10, least=1)
+
+
+@method("anchored", "forget", needs=("head",))
+def anchored(job: Job, options: AnchoredOptions) -> Outcome:
+    """The default: move the class's features among its rivals', and hold the other classes still."""
+    network = job.network(options.layers)
+    job.goal.prepare(network.predict)
+    forget = job.forget.sample_evenly(job.forget.labels, options.forget_images, job.generator)
+    with torch.no_grad():
+        features = map_images(forget, lambda chunk: network(chunk).features).to(job.model.device)
+        logits = job.model.linear_head(features)
+    if len(job.retain):
+        anchors = real_anchors(job, network, options.retain_images)
+    else:
+        anchors = synthetic_anchors(job, network, forget, logits, options.anchors, options.anchor_steps)
+    targets = target_features(features, logits, forget.labels.to(features.device), anchors, options)
+    try:
+        rate = _move(job, network, forget, features, targets, anchors, options)
+    except Diverged:
+        job.reset()
+        job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
+        return Outcome(job.goal.check(network.predict))
+    with torch.no_grad():
+        remembered = job.goal.check(network.predict) if options.lr is not None else None
+    # Rewriting the head would pass off features that never moved as forgotten.
+    if remembered is not None and (remembered.figures.get("forget_accuracy") or 0) > 50:
+        return Outcome(remembered)
+    _retire_outputs(job)
+    return Outcome(job.goal.check(network.predict), {"lr": rate}, details={"anchors": anchors.kind})
+
+
+def target_features(
+    features: Tensor, logits: Tensor, labels: Tensor, anchors: Anchors, options: AnchoredOptions
+) -> Tensor:
+    """Where a retrained model might put each image: near its rival class, with some of its own variation."""
+    middle, rivals = anchors.features.mean(0), anchors.labels.unique()
+    offsets = torch.stack([anchors.features[anchors.labels == rival].mean(0) for rival in rivals]) - middle
+    same_class = (labels[:, None] == labels).float()
+    class_mean = same_class / same_class.sum(1, keepdim=True)
+    nearest = (logits - options.spread * class_mean @ logits)[:, rivals].argmax(1)
+    targets = middle + options.gain * offsets[nearest] + options.keep * (features - class_mean @ features)
+    return targets.clamp(min=0) if features.min() >= 0 else targets
+
+
+def _move(
+    job: Job,
+    network: Network,
+    forget: Images,
+    features: Tensor,
+    targets: Tensor,
+    anchors: Anchors,
+    options: AnchoredOptions,
+) -> float:
+    """Train the last stage's weights towards the targets, and return the rate."""
+    head = job.model.linear_head
+    trainable = {id(parameter) for parameter in network.parameters} - {id(layer.weight) for layer in head.layers}
+    layers = [layer for layer in job.model.module.modules() if isinstance(layer, WEIGHT_LAYERS)]
+    weights: list[Tensor] = [layer.weight for layer in layers if id(layer.weight) in trainable]
+    if not weights:
+        job.notes.add("The model has no layer before its head to train, so only the head was changed.")
+        return 0.0
+    scales = [weight.detach().square().mean().sqrt().item() for weight in weights]
+    unit = (features - anchors.features.mean(0)).square().mean().clamp(min=1e-12)
+    distance = _distance(head.weight.detach()[job.remaining], anchors.features, unit)
+    place = torch.zeros(forget.total_rows, dtype=torch.long)
+    place[forget.rows] = torch.arange(len(forget))
+
+    def gradients() -> Iterator[Gradient]:
+        for batch in job.batches(forget, options.batch_size):
+            held = torch.randperm(len(anchors.labels), generator=job.generator)[: len(batch)]
+            partner = torch.zeros_like(place)
+            partner[batch.rows] = held[torch.arange(len(batch)) % len(held)]
+
+            def loss(mine: Images, partner: Tensor = partner) -> Tensor:
+                # Each image brings one anchor, so that both pass through the stage as one batch.
+                held = partner[mine.rows]
+                both = torch.cat([network.activations(mine), anchors.activations[held]])
+                moved, kept = network.cut.after(both, fast=True).features.split(len(mine))
+                return distance(moved - targets[place[mine.rows]]) + options.hold * distance(
+                    kept - anchors.features[held]
+                )
+
+            yield gradient(batch_mean(batch, loss), weights)
+
+    slopes = gradients()
+    first = next(slopes)
+    rate = options.lr
+    if rate is None:
+        probe = torch.cat([network.activations(forget[:8]), anchors.activations[:8]]).float()
+        rate = options.pace * unit.sqrt().item() / _sensitivity(network, probe, weights, scales, first)
+    stepper = Stepper(rate, options.steps, schedule="trapezoid", betas=(0.6, 0.99), scales=scales)
+    list(track(stepper.descend(weights, chain([first], slopes)), "Moving features", options.steps))
+    return rate
+
+
+def _distance(rows: Tensor, anchor_features: Tensor, unit: Tensor) -> Callable[[Tensor], Tensor]:
+    """Squared error per image, in features and in the logits of the head's `rows`, each in its own unit."""
+    rows = rows - rows.mean(0)
+    logit_unit = ((anchor_features - anchor_features.mean(0)) @ rows.T).square().mean().clamp(min=1e-6)
+    return lambda error: error.square().mean(1) / unit + LOGIT_WEIGHT * (error @ rows.T).square().mean(1) / logit_unit
+
+
+@torch.no_grad()
+def _sensitivity(network: Network, probe: Tensor, weights: list[Tensor], scales: list[float], slope: Gradient) -> float:
+    """How far Adam's first step would move the features, per unit of rate."""
+    before, saved = network.cut.after(probe).features, [weight.clone() for weight in weights]
+    for weight, scale, part in zip(weights, scales, slope, strict=True):
+        weight.sub_(part.sign(), alpha=PROBE_RATE * scale)
+    shift = (network.cut.after(probe).features - before).square().mean().sqrt().item()
+    torch._foreach_copy_(weights, saved)
+    return max(shift, 1e-12) / PROBE_RATE
+
+
+@torch.no_grad()
+def _retire_outputs(job: Job) -> None:
+    """Give each forgotten output the mean of the other rows. A mean of logits never beats their maximum."""
+    head = job.model.linear_head
+    weight, bias = head.weight.clone(), head.bias.clone()
+    weight[job.gone], bias[job.gone] = weight[job.remaining].mean(0), bias[job.remaining].mean() - 1
+    head.assign(weight, bias)

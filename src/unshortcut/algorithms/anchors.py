@@ -1,0 +1,85 @@
+"""What `anchored` holds still: activations of the other classes at the cut, real or made up."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unshortcut.datasets.images import Images
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import CHUNK_SIZE, Gradient, Network, map_images
+from unshortcut.engine.steps import Stepper
+from unshortcut.progress import track
+
+MAX_RIVALS = 20
+# A step of synthesis, as a share of the activations' spread.
+SYNTHESIS_RATE = 0.2
+
+
+@dataclass(frozen=True)
+class Anchors:
+    kind: str
+    activations: Tensor
+    labels: Tensor
+    features: Tensor
+
+    @classmethod
+    @torch.no_grad()
+    def at(cls, kind: str, network: Network, activations: Tensor, labels: Tensor) -> "Anchors":
+        features = [network.cut.after(chunk, fast=True).features for chunk in activations.split(CHUNK_SIZE)]
+        return cls(kind, activations, labels.to(activations.device), torch.cat(features))
+
+
+def real_anchors(job: Job, network: Network, count: int) -> Anchors:
+    """A fixed number of retain images, so that the cost does not grow with DATA."""
+    images = job.retain.sample_evenly(job.retain.labels, count, job.generator)
+    activations = map_images(images, network.activations, "Reading other classes").to(job.model.device)
+    return Anchors.at("real", network, activations, images.labels)
+
+
+def synthetic_anchors(job: Job, network: Network, forget: Images, logits: Tensor, count: int, steps: int) -> Anchors:
+    """The class's own activations with their channels shuffled, then tuned until the model names a rival."""
+    nearness = logits.cpu()[:, job.remaining].mean(0)
+    rivals = job.remaining[nearness.topk(min(MAX_RIVALS, len(nearness))).indices]
+    labels = rivals[torch.arange(count) % len(rivals)].to(job.model.device)
+    real = network.activations(forget[:count])
+    channel = -1 if job.model.is_transformer or real.ndim == 2 else 0
+    shuffled = [
+        real[index % len(real)].index_select(channel, order.to(real.device))
+        for index in range(count)
+        for order in [torch.randperm(real[0].shape[channel], generator=job.generator)]
+    ]
+    anchors = torch.stack(shuffled).float().requires_grad_()
+    # A transformer's few huge channels would dominate a plain standard deviation.
+    spread = real.float().flatten(0, -2).std(0).median() if channel == -1 else real.float().std()
+    stepper = Stepper(SYNTHESIS_RATE * spread.nan_to_num(1).item(), steps, betas=(0.5, 0.99))
+    is_rectified = bool(real.min() >= 0)
+    for _ in track(stepper.descend([anchors], _synthesis_gradients(network, anchors, labels)), "Making anchors", steps):
+        if is_rectified:
+            anchors.data.clamp_(min=0)
+    return Anchors.at("synthetic", network, anchors.detach().to(real.dtype), labels)
+
+
+def _synthesis_gradients(network: Network, anchors: Tensor, labels: Tensor) -> Iterator[Gradient]:
+    """Cross-entropy, plus the distance from the stored statistics at each BatchNorm, if there are any."""
+    gaps: list[Tensor] = []
+
+    def compare(norm: nn.BatchNorm2d, args: tuple[Tensor, ...]) -> None:
+        if norm.running_mean is not None and norm.running_var is not None:
+            variance, mean = torch.var_mean(args[0].float(), (0, 2, 3), correction=0)
+            stored = (norm.running_var + norm.eps).sqrt()
+            gaps.append(
+                (((mean - norm.running_mean) / stored) ** 2 + ((variance + norm.eps).sqrt() / stored - 1) ** 2).mean()
+            )
+
+    while True:
+        gaps.clear()
+        with ExitStack() as stack:
+            for module in network.cut.later_modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    stack.enter_context(module.register_forward_pre_hook(compare))
+            loss = F.cross_entropy(network.cut.after(anchors, fast=True).logits, labels)
+        yield list(torch.autograd.grad(loss + sum(gaps) / max(len(gaps), 1), [anchors]))
