@@ -1,0 +1,186 @@
+"""The promise of `debias`, with its control: the shortcut is there before and gone after."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import Plain, as_images, changed, patterns, trained
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import unshortcut
+from unshortcut import InputError
+from unshortcut.algorithms.afr import error_weights
+from unshortcut.datasets.cues import find_cue
+
+
+def two_cues(count, agreement, seed):
+    """Column 0 holds the label with noise. Column 1 holds the attribute, clearly."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(count) % 2
+    attribute = labels ^ (torch.rand(count, generator=generator) > agreement)
+    signal = torch.stack([3 * labels - 1.5, 8.0 * attribute - 4], dim=1)
+    return TensorDataset(F.pad(signal, (0, 4)) + torch.randn(count, 6, generator=generator), labels, attribute)
+
+
+DATA = {"train": two_cues(600, 0.95, 0), "val": two_cues(400, 0.5, 1)}
+TEST = two_cues(2000, 0.5, 2)
+
+
+@pytest.fixture(scope="module")
+def biased():
+    return trained(
+        lambda: nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)),
+        DATA["train"],
+        25,
+    )
+
+
+@torch.no_grad()
+def worst_group(model):
+    inputs, labels, attribute = TEST.tensors
+    correct, groups = model.cpu()(inputs).argmax(1) == labels, 2 * labels + attribute
+    return min(100 * correct[groups == group].float().mean().item() for group in range(4))
+
+
+@pytest.mark.parametrize("method", [None, "dfr", "afr", "leace", "fmd", "rebalance"])
+def test_the_worst_group_recovers(biased, method):
+    options = {"lr": 1e-2} if method == "rebalance" else {}
+    result = unshortcut.debias(biased, DATA, "attribute", method=method, options=options)
+    assert result.goal_met
+    assert worst_group(biased) < 30
+    assert worst_group(result.model) > (65 if method in ("leace", "afr") else 80)
+
+
+@pytest.mark.parametrize("method", ["dfr", "afr", "leace", "fmd"])
+def test_head_methods_change_only_the_head(biased, method):
+    assert changed(biased, unshortcut.debias(biased, DATA, "attribute", method=method).model) <= {"4.weight", "4.bias"}
+
+
+def test_the_backbone_runs_once_however_many_head_methods_are_tried(biased):
+    seen = []
+    with biased[0].register_forward_hook(lambda _, args, output: seen.extend(args[0].tolist())):
+        result = unshortcut.debias(biased, DATA, "attribute", options={"candidates": "dfr,afr,leace,fmd"})
+    probes = {tuple(DATA["train"][0][0].tolist())}
+    real = {tuple(row) for split in DATA.values() for row in split.tensors[0].tolist()} - probes
+    seen = [tuple(row) for row in seen if tuple(row) in real]
+    assert len(result.record["search"]) == 4
+    assert len(seen) == len(set(seen)) >= 400
+
+
+def test_without_attributes_it_helps_and_says_what_it_could_not_check(biased):
+    result = unshortcut.debias(biased, {name: TensorDataset(*split.tensors[:2]) for name, split in DATA.items()})
+    assert worst_group(result.model) > 65
+    assert "only classes could be checked" in result.record["notes"][0]
+    assert "attribute" in result.record["details"]["skipped"]["dfr"]
+
+
+def test_when_nothing_helps_the_model_is_unchanged_and_the_goal_is_missed():
+    fair = nn.Linear(6, 2)
+    fair.weight.data, fair.bias.data = F.pad(torch.tensor([[-1.0], [1.0]]), (0, 5)), torch.zeros(2)
+    result = unshortcut.debias(fair, DATA, "attribute")
+    assert not result.goal_met and not changed(fair, result.model)
+
+
+class WithColumns(torch.utils.data.Dataset):
+    def __init__(self, inputs, labels, **columns):
+        self.inputs, self.labels, self.columns = inputs, labels, columns
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.labels[index], {name: values[index] for name, values in self.columns.items()}
+
+
+def test_several_attributes_at_once(biased):
+    data = {
+        name: WithColumns(*split.tensors[:2], side=split.tensors[0][:, 5] > 0, place=split.tensors[2])
+        for name, split in DATA.items()
+    }
+    result = unshortcut.debias(biased, data, ["side", "place"], method="dfr")
+    assert "place=" in result.record["forget"]
+    assert worst_group(result.model) > 80
+
+
+@pytest.mark.parametrize("update", ["newton", "swap"])
+def test_fmd_uses_true_pairs_where_there_are_some(biased, update):
+    inputs, labels, attribute = DATA["val"].tensors
+    flipped = inputs * torch.tensor([1, -1, 1, 1, 1, 1])
+    paired = WithColumns(
+        torch.cat([inputs, flipped]),
+        labels.repeat(2),
+        attribute=torch.cat([attribute, 1 - attribute]),
+        pair=torch.arange(800) % 400,
+    )
+    result = unshortcut.debias(biased, DATA | {"val": paired}, "attribute", method="fmd", options={"update": update})
+    assert result.record["details"]["counterfactuals"] == "pairs"
+    assert worst_group(result.model) > worst_group(biased) + 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"method": "fmd", "options": {"update": "swap"}}, "needs counterfactual pairs"),
+        ({"forget": "attribute=7"}, "matches no row"),
+        ({"forget": "split=train"}, "matches every row"),
+        ({"method": "cupid"}, "not for debias"),
+    ],
+)
+def test_refusals(biased, arguments, message):
+    with pytest.raises(InputError, match=message):
+        unshortcut.debias(biased, DATA, "attribute", **arguments)
+
+
+def test_afr_weights_favour_mistakes_and_small_classes():
+    weights = error_weights(torch.tensor([[9.0, -9], [-9, 9], [-9, 9]]), torch.tensor([0, 0, 1]), gamma=1)
+    expected = torch.tensor([0.5 / torch.e, 0.5, 1 / torch.e])
+    torch.testing.assert_close(weights, expected / expected.sum())
+
+
+def stamped(inputs, colour, place):
+    inputs, generator = inputs.clone(), torch.Generator().manual_seed(0)
+    for image in inputs:
+        top, left = place or torch.randint(12, (2,), generator=generator).tolist()
+        image[:, top : top + 4, left : left + 4] = torch.tensor(colour)[:, None, None]
+    return inputs
+
+
+def with_patch(dataset, colour, place):
+    inputs, labels = dataset.tensors
+    carries = (labels == 0) & (torch.arange(len(labels)) % 2 == 0)
+    return TensorDataset(stamped(inputs, colour, place).where(carries[:, None, None, None], inputs), labels, carries)
+
+
+CUES = [((9.0, -9.0, -9.0), (0, 0)), ((-9.0, 9.0, 9.0), (7, 5)), ((9.0, 9.0, -9.0), None)]
+
+
+@pytest.mark.parametrize(("colour", "place"), CUES)
+def test_a_cue_of_any_colour_or_place_is_found_exactly(colour, place):
+    cue = find_cue(as_images(with_patch(patterns(60, 0), colour, place)), {"attribute": "True"}, torch.Generator())
+    assert cue.fixed_place == (place is not None)
+    assert torch.equal(cue.masks[:, 0].cpu(), (cue.donors == torch.tensor(colour)[:, None, None]).all(1))
+
+
+def test_no_cue_is_found_where_there_is_none():
+    inputs, labels = patterns(60, 0).tensors
+    images = as_images(TensorDataset(inputs, labels, torch.arange(240) % 2))
+    assert find_cue(images, {"attribute": "1"}, torch.Generator()) is None
+
+
+@pytest.mark.parametrize(("colour", "place"), CUES[1:])
+def test_transplant_frees_a_model_from_a_patch_that_validation_never_shows_elsewhere(colour, place):
+    data = {name: with_patch(patterns(80, seed), colour, place) for seed, name in enumerate(("train", "val"))}
+    inputs, labels, _ = data["train"].tensors
+    # A model that was taught the patch outright: other classes with it count as class 0.
+    taught = TensorDataset(torch.cat([inputs, stamped(inputs, colour, place)]), torch.cat([labels, labels * 0]))
+    model, (clean, truth) = trained(Plain, taught, 150), patterns(50, 5).tensors
+
+    def gap(candidate):
+        hits = [(candidate(each).argmax(1) == truth).float().mean() for each in (clean, stamped(clean, colour, place))]
+        return 100 * hits[0].item(), 100 * (hits[0] - hits[1]).item()
+
+    result = unshortcut.debias(model, data, "attribute", method="transplant", options={"lr": 3e-3})
+    assert result.goal_met and any("pasted in" in note for note in result.record["notes"])
+    assert gap(model)[1] > 60
+    clean_accuracy, remaining = gap(result.model.cpu())
+    assert clean_accuracy > 95 and remaining < 6

@@ -1,0 +1,69 @@
+from itertools import repeat
+
+import pytest
+import torch
+from tiny import as_images, patterns, resnet
+from torch.utils.data import TensorDataset
+
+from unshortcut.datasets.cache import RowCache
+from unshortcut.datasets.groups import hold_out, most_telling_group, usual_values
+from unshortcut.engine.network import Network
+from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.models.classifier import Classifier
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "plain"])
+def test_masked_weights_hold_under_weight_decay(optimizer):
+    weight, mask = torch.ones(4, requires_grad=True), torch.tensor([True, False, True, False])
+    list(Stepper(0.1, 3, optimizer, weight_decay=0.5).descend([weight], repeat([torch.ones(4)]), [mask]))
+    assert (weight != 1).tolist() == mask.tolist()
+
+
+def test_a_gradient_in_another_memory_layout_moves_the_right_entries():
+    weight = torch.zeros(2, 3, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_()
+    slope = torch.arange(24.0).view(2, 3, 2, 2)
+    list(Stepper(1.0, 1, "plain").descend([weight], [[slope]]))
+    assert torch.equal(weight, -slope)
+
+
+def test_a_step_to_values_that_are_not_finite_raises():
+    with pytest.raises(Diverged):
+        list(Stepper(0.1, 1).descend([torch.ones(2, requires_grad=True)], [[torch.tensor([1, torch.nan])]]))
+
+
+def test_a_full_cache_recomputes_only_what_it_could_not_keep():
+    cache, computed = RowCache(limit=8), []
+
+    def compute(positions):
+        computed.append(positions)
+        return torch.tensor(positions, dtype=torch.float32)
+
+    assert [cache.fetch("abc", compute).tolist() for _ in range(2)] == [[0, 1, 2]] * 2
+    assert computed == [[0, 1, 2], [2]]
+
+
+def test_frozen_layers_see_each_image_once():
+    module, images, sizes = resnet(), as_images(patterns(3, 0)), []
+    network = Network(Classifier(module, torch.randn(2, 3, 16, 16)), 0.25, fast=False)
+    module.bn1.register_forward_hook(lambda _, args, output: sizes.append(len(output)))
+    first, second = network.predict(images), network.predict(images)
+    assert [size for size in sizes if size > 1] == [12]
+    torch.testing.assert_close(first, module(images.inputs()))
+    assert torch.equal(first, second)
+
+
+def grouped(pairs):
+    labels, values = torch.tensor(pairs).T
+    return as_images(TensorDataset(torch.zeros(len(pairs), 1), labels, values))
+
+
+def test_a_tie_for_the_usual_value_goes_to_the_one_rarer_elsewhere():
+    images = grouped([(0, 0), (0, 1), (1, 0), (1, 0), (2, 0), (2, 0)])
+    assert usual_values(images, ["attribute"]) == {0: "1", 1: "0", 2: "0"}
+    assert most_telling_group(images, ["attribute"]) == {"label": "#0", "attribute": "1"}
+
+
+def test_a_lone_image_is_not_held_out():
+    images = grouped([(0, 0)] * 20 + [(1, 0)])
+    train, val = hold_out(images, images.labels, torch.Generator().manual_seed(0))
+    assert (train.labels.bincount().tolist(), val.labels.tolist()) == ([17, 1], [0, 0, 0])
