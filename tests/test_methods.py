@@ -98,7 +98,7 @@ def test_missing_retain_data_names_the_methods_that_would_do(plain):
 
 def test_a_name_can_be_registered_once():
     with pytest.raises(ValueError, match="Two methods"):
-        method("cupid", "forget")(METHODS["cupid"].run)
+        method("cupid", "forget")(METHODS["cupid"].function)
 
 
 def moved(before, after):

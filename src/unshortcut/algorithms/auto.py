@@ -24,7 +24,7 @@ class AutoOptions:
 def auto(job: Job, options: AutoOptions) -> Outcome:
     """The default: try the methods that the data allows, and keep the best on validation data."""
     candidates = [find_method(name.strip(), "debias") for name in options.candidates.split(",")]
-    if any(candidate.run is auto for candidate in candidates):
+    if any(candidate.function is auto for candidate in candidates):
         raise InputError("The method auto cannot be its own candidate.")
     offered, tried, skipped = offered_by(job), [], {}
     best: tuple[str, Outcome, dict[str, Any]] | None = None

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job, JobKind
+from unshortcut.engine.search import StepOptions, search_depths
 from unshortcut.errors import InputError, unknown
 
 Need = Literal["retain", "attributes", "biased-rows", "every-class", "head", "head-bias"]
@@ -27,11 +28,16 @@ class Method:
     jobs: tuple[JobKind, ...]
     needs: tuple[Need, ...]
     options: type
-    run: Callable[[Job, Any], Outcome]
+    function: Callable[[Job, Any], Outcome]
+
+    def run(self, job: Job, options: Any) -> Outcome:
+        if isinstance(options, StepOptions):
+            return search_depths(self.function, job, options)
+        return self.function(job, options)
 
     @property
     def summary(self) -> str:
-        return (self.run.__doc__ or "").partition("\n")[0]
+        return (self.function.__doc__ or "").partition("\n")[0]
 
     def lacking(self, offered: Collection[Need]) -> list[str]:
         return [NEEDS[need] for need in self.needs if need not in offered]

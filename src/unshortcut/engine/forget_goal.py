@@ -14,6 +14,7 @@ LIMIT = 10.0
 # Images held out of train may have trained the original, which hides damage on them.
 HELD_OUT_LIMIT = 5.0
 CLEAN_DAMAGE = 1.5
+CLEAN_DRIFT = 5.0
 FORGET_IMAGES = 64
 RETAIN_IMAGES = 192
 STAND_INS = 48
@@ -72,7 +73,7 @@ class ForgetGoal:
         else:
             damage = figures["drift"] = self._drift(self._before, logits)
             collapsed = False
-        clean = damage <= CLEAN_DAMAGE if self.checks_retain else None
+        clean = damage <= (CLEAN_DAMAGE if self.checks_retain else CLEAN_DRIFT)
         # One stubborn image is not worth much damage, but a few on validation are more on test.
         score = -damage - remembered - 3 * max(remembered - 2, 0)
         return Check(score, figures, missed, remembered <= 1, clean, collapsed)

@@ -16,8 +16,8 @@ class Check:
     missed: list[str] = field(default_factory=list)
     # More steps are of no use.
     finished: bool = False
-    # Nothing else suffered noticeably. None when that cannot be measured.
-    clean: bool | None = False
+    # Nothing else suffered noticeably.
+    clean: bool = False
     collapsed: bool = False
 
     @property

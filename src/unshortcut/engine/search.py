@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -34,7 +34,9 @@ class StepOptions:
     weight_decay: float = bounded(0.0)
     # The share of the layers that train, counted from the output.
     layers: float = bounded(1.0, above=0, most=1)
-    trials: int = bounded(4, least=1)
+    # How many depths `forget` may try while other classes suffer, each a quarter of the one before.
+    depths: int = bounded(3, least=1)
+    trials: int = bounded(3, least=1)
     max_steps: int = bounded(40, least=1)
 
 
@@ -44,6 +46,29 @@ class _Candidate:
     lr: float
     steps: int
     weights: dict[str, Tensor]
+
+
+def search_depths(run: Callable[[Job, Any], Outcome], job: Job, options: StepOptions) -> Outcome:
+    """Run a method as given, then on ever fewer layers until the class goes without damage.
+
+    All classes share the early layers, so that is where most damage is done.
+    """
+    is_pinned = options.lr is not None or options.steps or options.epochs
+    if job.kind != "forget" or is_pinned:
+        return run(job, options)
+    search, results = [], []
+    for depth in range(options.depths):
+        layers = options.layers / 4**depth
+        job.reset()
+        outcome = run(job, replace(options, layers=layers))
+        outcome.chosen["layers"] = layers
+        search += [{"layers": layers} | trial for trial in outcome.search]
+        results.append((outcome, job.model.snapshot()))
+        if outcome.check.finished and outcome.check.clean:
+            break
+    outcome, weights = max(results, key=lambda result: result[0].check.rank)
+    job.model.restore(weights)
+    return replace(outcome, search=search)
 
 
 def tune(
@@ -76,11 +101,12 @@ def tune(
         stepper = Stepper(rate, fixed_steps or options.max_steps, options.optimizer, options.weight_decay, schedule)
         found, last = _trial(job, network, stepper, descent, mask, repairs, stops_early=not fixed_steps)
         search.append({"lr": rate, "diverged": last is None} | _summary(found))
-        improved = found is not None and (best is None or found.check.rank > best.check.rank)
-        best = found if improved else best
-        if found and last and last.finished and not last.collapsed:
-            unhurried = last.clean is None and found.steps >= FEW_STEPS
-            if last.clean or unhurried or not improved:
+        if found and (best is None or found.check.rank > best.check.rank):
+            best = found
+        # Once the class goes at an unhurried pace, a lower rate does the same damage more slowly.
+        if found and last and job.kind == "forget" and not fixed_steps:
+            is_gone = last.finished or last.collapsed or last.met
+            if (last.finished and last.clean) or (is_gone and found.steps >= FEW_STEPS):
                 break
         peaked_early = found and found.check.met and found.steps <= stepper.steps / 4
         if last is None or last.finished or last.collapsed or peaked_early:
@@ -98,7 +124,8 @@ def tune(
 def _first_rate(job: Job, options: StepOptions) -> float:
     if options.optimizer != "adamw":
         return 1e-3
-    return 1e-5 if job.model.is_transformer else 1e-4
+    # Fewer layers must each move further.
+    return (1e-5 if job.model.is_transformer else 1e-4) / options.layers**0.85
 
 
 def _trial(
