@@ -34,9 +34,9 @@ def build_options(kind: type[Options], values: Mapping[str, Any] | None, owner: 
     hints = typing.get_type_hints(kind)
     typed = {}
     for given, value in (values or {}).items():
-        key = given.replace("-", "_")
+        key = str(given).replace("-", "_")
         if key not in fields:
-            raise unknown(f"option of {owner}", given, fields)
+            raise unknown(f"option of {owner}", str(given), fields)
         try:
             typed[key] = _convert(value, hints[key])
             _check_bounds(typed[key], fields[key].metadata)

@@ -18,6 +18,12 @@ class OutputFolder:
     def __init__(self, path: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object] = ()) -> None:
         self.path = Path(os.path.realpath(Path(path).expanduser()))
         self.overwrite = overwrite
+        try:
+            self._check(inputs)
+        except OSError as error:
+            raise InputError(f"Cannot write --out {self.path}: {error.strerror}. Name another folder.") from error
+
+    def _check(self, inputs: Iterable[object]) -> None:
         self.protect(inputs)
         if Path.cwd().is_relative_to(self.path):
             raise InputError(f"--out {self.path} holds the current folder. Name a new folder.")
@@ -50,6 +56,9 @@ class OutputFolder:
                 new = Path(staging, "new")
                 new.mkdir()
                 yield new
+                # safetensors makes its files private, and a server under another account could not load them.
+                for file in new.rglob("*.safetensors"):
+                    file.chmod(new.stat().st_mode & 0o666)
                 self._swap_in(new, Path(staging, "old"))
         except (OSError, SafetensorError) as error:
             raise InputError(
@@ -68,5 +77,8 @@ class OutputFolder:
             raise
 
     def _refuse_existing(self) -> None:
+        # A file may be a part of an input, such as the weights in a model's folder.
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out {self.path} is a file, and only a folder is ever replaced. Name a new folder.")
         if self.path.exists() and not self.overwrite:
             raise InputError(f"--out {self.path} exists. Name a new folder, or pass --overwrite.")

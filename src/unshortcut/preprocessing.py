@@ -14,6 +14,8 @@ from unshortcut.errors import InputError, unknown
 
 _FILTERS = {method.name.lower(): method for method in Image.Resampling}
 _CROP_MODES = ("center", "squash")
+MAX_SIDE = 4096
+_MAX_ASPECT = 32
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,18 @@ class Preprocessing:
             channels, height, width = map(int, values["input_size"])
             mean, std = (np.broadcast_to(np.array(values[key], float), channels) for key in ("mean", "std"))
             crop_pct = float(values["crop_pct"])
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise InputError(
                 f"{origin}: input_size must be [channels, height, width], mean and std one number "
                 "per channel, and crop_pct a number."
             ) from error
         if channels not in (1, 3) or min(height, width) < 1:
             raise InputError(f"{origin}: the input must have 1 or 3 channels and a size of at least 1 px.")
-        if not (np.all(np.abs(mean) <= 1) and np.all((std > 0) & (std <= 1)) and 0 < crop_pct <= 2):
+        if max(height, width) > MAX_SIDE:
+            raise InputError(f"{origin}: an input of {max(height, width)} px is over the limit of {MAX_SIDE} px.")
+        if not (np.all(np.abs(mean) <= 1) and np.all((std > 0) & (std <= 1)) and 0.1 <= crop_pct <= 2):
             raise InputError(
-                f"{origin}: mean, std and crop_pct are fractions, with std and crop_pct above 0. "
+                f"{origin}: mean, std and crop_pct are fractions, with std above 0 and crop_pct from 0.1. "
                 "Divide 0-255 values by 255."
             )
         interpolation, crop_mode = str(values["interpolation"]).lower(), str(values["crop_mode"])
@@ -60,10 +64,13 @@ class Preprocessing:
         channels, height, width = self.input_size
         tall, wide = (math.floor(side / self.crop_pct) for side in (height, width))
         if self.crop_mode == "center":
+            picture = _without_far_ends(picture)
+            # timm truncates the long side for a square input, and rounds it for any other.
+            whole = int if tall == wide else round
             if picture.height * wide <= picture.width * tall:
-                wide = int(tall * picture.width / picture.height)
+                wide = whole(tall * picture.width / picture.height)
             else:
-                tall = int(wide * picture.height / picture.width)
+                tall = whole(wide * picture.height / picture.width)
         picture = picture.resize((wide, tall), _FILTERS[self.interpolation])
         left, top = round((wide - width) / 2), round((tall - height) / 2)
         picture = picture.crop((left, top, left + width, top + height))
@@ -86,3 +93,9 @@ class Preprocessing:
     def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
         mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (self.mean, self.std))
         return mean, std
+
+
+def _without_far_ends(picture: Image.Image) -> Image.Image:
+    """A thin strip would be enlarged to gigabytes, only for the crop to drop nearly all of it."""
+    left, top = (max(side - _MAX_ASPECT * min(picture.size), 0) // 2 for side in picture.size)
+    return picture.crop((left, top, picture.width - left, picture.height - top)) if left or top else picture

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -70,6 +70,8 @@ class Session:
 
     def join(self, stored: StoredModel) -> Joined:
         """Models that prepare pictures alike share one cache of decoded images."""
+        if self.listing.fetch_item and stored.names and not self._decoders:
+            self._name_indices(stored.names)
         if stored.preprocessing not in self._decoders:
             self._decoders[stored.preprocessing] = Decoder(self.listing, stored.preprocessing, self.device)
         decoder = self._decoders[stored.preprocessing]
@@ -82,6 +84,15 @@ class Session:
             )
         classes = ClassNames(names, self.label_map)
         return Joined(stored, model, classes, Images.bind(decoder, classes))
+
+    def _name_indices(self, names: list[str]) -> None:
+        """Call a Dataset's numbered labels what the first model calls them, for filters and reports."""
+        classes, table = ClassNames(names), self.listing.table
+        named = {f"#{index}": classes.name(index) for index in range(len(names))}
+        # Labels that the label map joins, before or after the change, must keep their meaning.
+        named = {index: name for index, name in named.items() if not {index, name} & self.label_map.keys()}
+        table = table.assign(label=[named.get(label, label) for label in table["label"]])
+        self.listing = replace(self.listing, table=table, class_names=self.listing.class_names or tuple(names))
 
     def _example(self, decoder: Decoder) -> torch.Tensor:
         """Two different inputs to probe the model with."""

@@ -29,9 +29,10 @@ def read_csv(file: Path, required: Sequence[str]) -> pd.DataFrame:
         with file.open(newline="", encoding="utf-8-sig") as text:
             first = next((line for line in text if line.strip(",;\t \r\n")), "")
             text.seek(0)
-            reader = csv.reader(text, delimiter=max(",;\t", key=first.count), skipinitialspace=True)
+            delimiter = max(",;\t", key=first.count)
+            reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
             stripped = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-            return _to_table(file, ((line, cells) for line, cells in stripped if any(cells)), required)
+            return _to_table(file, ((line, cells) for line, cells in stripped if any(cells)), required, delimiter)
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
     except (OSError, csv.Error) as error:
@@ -54,7 +55,9 @@ def _refuse_oversized(file: Path) -> None:
         raise InputError(f"{file} is over the limit of {MAX_ROWS:,} rows. Use a sample of its rows.")
 
 
-def _to_table(file: Path, rows: Iterator[tuple[int, list[str]]], required: Sequence[str]) -> pd.DataFrame:
+def _to_table(
+    file: Path, rows: Iterator[tuple[int, list[str]]], required: Sequence[str], delimiter: str
+) -> pd.DataFrame:
     header_line, header = next(rows, (1, []))
     names = [column_name(cell) for cell in header]
     for name in required:
@@ -73,7 +76,8 @@ def _to_table(file: Path, rows: Iterator[tuple[int, list[str]]], required: Seque
                 f"{file}, row {line}: more cells than the header has columns. "
                 "Put quotes around a cell that holds the separator."
             )
-        if any("\n" in cell and cell.count(",") + cell.count(";") >= len(names) for cell in cells):
+        wrapped = (part for cell in cells if "\n" in cell for part in cell.split("\n")[1:])
+        if any(part.count(delimiter) >= len(names) - 1 for part in wrapped):
             raise InputError(f"{file}, row {line}: a cell swallows other rows. Close the quote above it.")
         cells_by_line[line] = cells[: len(names)] + [""] * (len(names) - len(cells))
     if not cells_by_line:

@@ -22,6 +22,7 @@ class Decoder:
         self.device = device
         self._names = list(listing.table["file_name"])
         self._cache = RowCache()
+        self._shape: torch.Size | None = None
 
     def __call__(self, rows: Tensor) -> Tensor:
         keys = rows.tolist()
@@ -41,6 +42,12 @@ class Decoder:
     def _decode(self, row: int) -> Tensor:
         item = self.listing.open(self._names[row])
         if isinstance(item, Tensor) and item.is_floating_point():
+            self._shape = self._shape or item.shape
+            if item.shape != self._shape:
+                raise InputError(
+                    f"The Dataset's item {self._names[row]} has shape {tuple(item.shape)}, and others "
+                    f"{tuple(self._shape)}. Resize them in its transform."
+                )
             return item.detach().float()
         if not isinstance(item, Image.Image):
             raise InputError("A Dataset's images must be float tensors, ready for the model, or PIL images.")

@@ -8,12 +8,15 @@ from pathlib import Path
 from unshortcut.datasets.csv_table import clean_name, read_csv
 from unshortcut.errors import InputError, unknown
 
-LabelMap = str | os.PathLike[str] | Mapping[str, str] | None
+LabelMap = str | os.PathLike[str] | Mapping[str, str | int] | None
 
 
 def read_label_map(source: LabelMap) -> dict[str, str]:
     if source is None or isinstance(source, Mapping):
-        return {clean_name(str(label)): str(output) for label, output in (source or {}).items()}
+        return {
+            clean_name(str(label)): output if isinstance(output, str) else f"#{output}"
+            for label, output in (source or {}).items()
+        }
     table = read_csv(Path(source), required=("label", "model_label"))
     joined: dict[str, str] = {}
     for row, label, output in zip(table.index, table["label"], table["model_label"], strict=True):

@@ -8,6 +8,7 @@ import pandas as pd
 from unshortcut.datasets.csv_table import clean_name, read_csv, refuse_blanks
 from unshortcut.datasets.listing import SPLITS, Listing
 from unshortcut.errors import InputError, unknown
+from unshortcut.progress import log
 
 IMAGE_SUFFIXES = frozenset(
     [".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"]
@@ -15,7 +16,13 @@ IMAGE_SUFFIXES = frozenset(
 
 
 def read_listing(data: str | os.PathLike[str]) -> Listing:
-    path = Path(data).expanduser()
+    try:
+        return _read_path(Path(data).expanduser())
+    except OSError as error:
+        raise InputError(f"Cannot read DATA {error.filename or data}: {error.strerror}.") from error
+
+
+def _read_path(path: Path) -> Listing:
     if not path.exists():
         raise InputError(f"DATA {path} does not exist. Name a CSV manifest or a folder of class folders.")
     if not path.is_dir():
@@ -46,6 +53,13 @@ def read_manifest(file: Path) -> Listing:
 def read_class_folders(root: Path) -> Listing:
     folders = [folder for folder in _subfolders(root) if image_files(folder)]
     splits = [folder for folder in folders if folder.name.lower() in SPLITS and _subfolders(folder)]
+    # A class may be called "train", but not every class a split.
+    if folders and len(splits) < len(folders) and all(folder.name.lower() in SPLITS for folder in folders):
+        flat = next(folder for folder in folders if folder not in splits)
+        raise InputError(
+            f"The images in {flat} are not in class folders. Sort them into {flat.name}/CLASS/, "
+            "or list them in a CSV manifest."
+        )
     if splits and len(splits) < len(folders):
         stray = next(folder for folder in folders if folder not in splits)
         raise InputError(f"{root} mixes split folders with {stray.name!r}. Move it under train, val or test, or away.")
@@ -58,6 +72,9 @@ def read_class_folders(root: Path) -> Listing:
     ]
     if not rows:
         raise InputError(f"{root} has no class folders with images. Lay it out as {root}/CLASS/image.jpg.")
+    for _, part in parts:
+        if loose := [file for file in part.iterdir() if _is_image(file)]:
+            log.warning("Left out %d image(s) that are in no class folder, such as %s.", len(loose), loose[0])
     table = pd.DataFrame(rows, columns=["file_name", "label", "split"], index=range(1, len(rows) + 1))
     return Listing(table, str(root))
 
@@ -65,10 +82,18 @@ def read_class_folders(root: Path) -> Listing:
 def image_files(folder: Path) -> list[Path]:
     """The images at any depth under a folder, in name order, without hidden ones."""
     files = []
-    for parent, children, names in os.walk(folder):
+    for parent, children, names in os.walk(folder, onerror=_refuse_unreadable):
         children[:] = filter(_is_visible, children)
-        files += [Path(parent, name) for name in names if _is_visible(name)]
-    return sorted(file for file in files if file.suffix.lower() in IMAGE_SUFFIXES)
+        files += [Path(parent, name) for name in names]
+    return sorted(filter(_is_image, files))
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
+
+
+def _is_image(file: Path) -> bool:
+    return _is_visible(file.name) and file.suffix.lower() in IMAGE_SUFFIXES
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -14,18 +14,19 @@ from unshortcut.progress import track
 def list_datasets(data: Any) -> Listing:
     """List one Dataset, taken as train, or a mapping from split names to Datasets."""
     parts = dict(data) if isinstance(data, Mapping) else {"train": data}
-    rows, class_names = [], None
+    rows = []
+    class_names: tuple[str, ...] = ()
     for name, dataset in parts.items():
         if name not in SPLITS:
             raise unknown("split", str(name), ("train", "val", "test"))
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise InputError(f"DATA must be a path or a Dataset with a length, not {type(dataset).__name__}.")
-        classes = getattr(dataset, "classes", None)
-        class_names = class_names or (classes and tuple(map(str, classes)))
+        # After a target_transform, a label is no longer a position in `classes`.
+        classes = [] if getattr(dataset, "target_transform", None) else list(getattr(dataset, "classes", ()))
+        class_names = class_names or tuple(map(str, classes))
         for index, (label, attributes) in enumerate(_annotations(dataset)):
-            if not isinstance(label, str):
-                label = str(classes[int(label)]) if classes else f"#{int(label)}"
-            rows.append({"file_name": f"{name}/{index}", "label": label, "split": SPLITS[name]} | attributes)
+            key = f"{name}/{index}"
+            rows.append(attributes | {"file_name": key, "label": _name(label, classes, key), "split": SPLITS[name]})
     if not rows:
         raise InputError("The Dataset is empty.")
 
@@ -36,6 +37,17 @@ def list_datasets(data: Any) -> Listing:
     return Listing(pd.DataFrame(rows).fillna(""), "the Dataset", fetch_item, class_names or None)
 
 
+def _name(label: Any, classes: list[Any], key: str) -> str:
+    if isinstance(label, str):
+        return label
+    try:
+        if (index := int(label)) == label and index >= 0:
+            return str(classes[index]) if classes else f"#{index}"
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        pass
+    raise InputError(f"The Dataset's item {key} has the label {label!r}. A label is a class's name or its index.")
+
+
 def _annotations(dataset: Any) -> Iterator[tuple[Any, dict[str, str]]]:
     if not len(dataset):
         return
@@ -43,7 +55,9 @@ def _annotations(dataset: Any) -> Iterator[tuple[Any, dict[str, str]]]:
     if not isinstance(first, tuple | list) or len(first) not in (2, 3):
         raise InputError("A Dataset's items must be (image, label) or (image, label, attributes).")
     # torchvision's sets list their labels, which saves decoding every image.
-    if len(first) == 2 and hasattr(dataset, "targets") and not getattr(dataset, "target_transform", None):
+    # A subclass may relabel its items, so only torchvision's own list is trusted.
+    is_listed = hasattr(dataset, "targets") and dataset.__getitem__.__module__.startswith("torchvision.")
+    if is_listed and not getattr(dataset, "target_transform", None):
         yield from ((label, {}) for label in dataset.targets)
         return
     for index in track(range(len(dataset)), "Reading labels"):

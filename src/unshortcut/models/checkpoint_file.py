@@ -2,20 +2,22 @@
 
 import argparse
 import io
-import pickle
-import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
-from unshortcut.errors import InputError, impostor
+from unshortcut.errors import InputError
 from unshortcut.models.stored import unreadable
 
 # In timm's order, so that a file gives us the weights that it gives timm.
@@ -60,21 +62,21 @@ def read_checkpoint(file: Path) -> CheckpointFile:
     return CheckpointFile(file.name, dict(entries[wrappers[0]]), wrappers, metadata)
 
 
+def refuse_unsafe_pickles(folder: Path) -> None:
+    """Vet the files that a library would unpickle, since older releases of timm run whatever they hold."""
+    if not (folder / "model.safetensors").exists():
+        for file in sorted(folder.iterdir()):
+            if file.name.endswith((".bin", ".pt", ".pth", ".pth.tar")):
+                _load(file)
+
+
 def _load(file: Path) -> Any:
     try:
         if file.suffix == ".safetensors":
             return load_file(file)
-        with torch.serialization.safe_globals(_harmless_globals()):
+        # torch warns of what it is about to refuse, and the refusal says it better.
+        with torch.serialization.safe_globals(_harmless_globals()), warnings.catch_warnings(action="ignore"):
             return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        offender = re.search(r"GLOBAL (\S+)", str(error))
-        with file.open("rb") as raw:
-            if not offender or impostor(raw.read(200)):
-                raise unreadable(file, pickle.UnpicklingError("not a checkpoint")) from error
-        raise InputError(
-            f"{file} holds a pickled {offender[1]}, and loading that could run code. "
-            "Save the weights alone, with torch.save(model.state_dict(), FILE)."
-        ) from error
     except Exception as error:  # A damaged archive raises almost anything.
         raise unreadable(file, error) from error
 
@@ -89,8 +91,14 @@ def _harmless_globals() -> list[Any]:
         for core in ("core", "_core")
     ]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
-    containers = [argparse.Namespace, defaultdict, Counter, dict, list, set, type(Path())]
-    return [*containers, np.dtype, np.ndarray, *renamed, *dtypes]
+    containers = [argparse.Namespace, SimpleNamespace, defaultdict, Counter, dict, list, set]
+    # Python 3.13 moved the path classes, and each system has its own.
+    paths = [
+        (type(Path()), f"{module}.{name}")
+        for module in ("pathlib", "pathlib._local")
+        for name in ("PosixPath", "WindowsPath")
+    ]
+    return [*containers, *paths, TorchVersion, datetime, timedelta, np.dtype, np.ndarray, *renamed, *dtypes]
 
 
 def _is_state_dict(content: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from unshortcut.errors import InputError, unknown
+from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.checkpoint_file import CheckpointFile, read_checkpoint
 from unshortcut.models.stored import Format, StoredModel
 from unshortcut.models.timm_format import create_timm, default_settings, require_architecture, size_arguments
@@ -42,7 +42,7 @@ class CheckpointFormat(Format):
         return None if self.arch.startswith(_TORCHVISION) else self.arch
 
     def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
-        return _build(self.arch, class_count, self.preprocessing.input_size[1], pretrained)
+        return _build(self.arch, class_count, self.preprocessing.input_size, pretrained)
 
 
 def architecture_settings(arch: str) -> dict[str, Any]:
@@ -59,15 +59,22 @@ def architecture_settings(arch: str) -> dict[str, Any]:
 def load_checkpoint(
     path: Path, arch: str, names: list[str] | None, preprocessing: Preprocessing, notes: Notes
 ) -> StoredModel:
-    file, size = read_checkpoint(path), preprocessing.input_size[1]
+    file, size = read_checkpoint(path), preprocessing.input_size
     if file.wrappers:
         notes.add(f"Read the weights under {file.wrappers[0]!r} in {path.name}.")
     with torch.random.fork_rng(devices=[]):
         layout = _build(arch, _PROBE_CLASS_COUNT, size).state_dict()
         keys = _match_keys(layout, file.weights, f"{path} does not match --arch {arch}")
-        head = next(key for key in keys if layout[key].shape[:1] == (_PROBE_CLASS_COUNT,))
+        head = next((key for key in keys if layout[key].shape[:1] == (_PROBE_CLASS_COUNT,)), None)
+        if head is None:
+            raise InputError(f"--arch {arch} has no layer with one output per class. Name a classifier.")
         module = _build(arch, len(file.weights[keys[head]]), size)
     state = module.state_dict()
+    if left := [key for key, value in file.weights.items() if value.ndim > 1 and key not in keys.values()]:
+        notes.add(
+            f"{path.name} holds more than one network. The one with {keys[head]} was read, "
+            f"and the other weights, such as {left[0]}, are not written back."
+        )
     for ours, theirs in keys.items():
         if state[ours].shape != file.weights[theirs].shape:
             raise InputError(
@@ -78,12 +85,16 @@ def load_checkpoint(
     return StoredModel(module, CheckpointFormat(file, arch, names, preprocessing, keys), names, preprocessing)
 
 
-def _build(arch: str, class_count: int, size: int, pretrained: bool = False) -> nn.Module:
+def _build(arch: str, class_count: int, size: tuple[int, int, int], pretrained: bool = False) -> nn.Module:
+    channels, side, _ = size
     if not arch.startswith(_TORCHVISION):
-        return create_timm(arch, class_count, pretrained, size_arguments(arch, size))
+        return create_timm(arch, class_count, pretrained, size_arguments(arch, side) | {"in_chans": channels})
     name = arch.removeprefix(_TORCHVISION)
-    sized = {"image_size": size} if name.startswith("vit_") else {}
-    return torchvision.models.get_model(name, num_classes=class_count, **sized)
+    sized = {"image_size": side} if name.startswith("vit_") else {}
+    try:
+        return torchvision.models.get_model(name, num_classes=class_count, **sized)
+    except AssertionError as error:
+        raise InputError(f"Cannot build {arch} for {side} px: {first_line(error)}. Check --size.") from error
 
 
 def _match_keys(layout: dict[str, Tensor], weights: dict[str, Tensor], mismatch: str) -> dict[str, str]:

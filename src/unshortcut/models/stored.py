@@ -1,6 +1,8 @@
 """A model as it came in: its weights, class names and preprocessing, and the way back to its format."""
 
 import hashlib
+import re
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,15 @@ def unreadable(path: Path, error: BaseException) -> InputError:
         with file.open("rb") as raw:
             if cause := impostor(raw.read(200)):
                 return InputError(f"Cannot read the weights {file}: {cause}.")
+    blamed, offender = files[0] if len(files) == 1 else path, re.search(r"GLOBAL (\S+)", str(error))
+    # torch words every refusal of its safe loader alike, whether the file is whole or noise.
+    was_refused = "weights_only" in str(error)
+    if was_refused and (offender or any(map(zipfile.is_zipfile, files))):
+        return InputError(
+            f"{blamed} holds {f'a pickled {offender[1]}' if offender else 'more than plain data'}, and loading "
+            "that could run code. Save the weights alone, with torch.save(model.state_dict(), FILE)."
+        )
     return InputError(
-        f"Cannot read the weights {files[0] if len(files) == 1 else path}: they are missing, truncated, "
-        f"damaged or not this model's ({first_line(error)}). Copy or download the model again."
+        f"Cannot read the weights {blamed}: they are missing, truncated, damaged or not this model's "
+        f"({'not a checkpoint' if was_refused else first_line(error)}). Copy or download the model again."
     )

@@ -10,6 +10,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from unshortcut.errors import InputError, first_line, unknown
+from unshortcut.models.checkpoint_file import refuse_unsafe_pickles
 from unshortcut.models.stored import Format, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.records import write_json
@@ -39,7 +40,9 @@ class TimmFormat(Format):
 
 def load_timm(address: str, config: dict[str, Any], origin: Path) -> StoredModel:
     """Open `local-dir:PATH` or `hf-hub:OWNER/NAME`, whose config.json is `config`."""
-    require_architecture(config["architecture"])
+    require_architecture(str(config["architecture"]))
+    if address.startswith("local-dir:"):
+        refuse_unsafe_pickles(origin)
     try:
         module = timm.create_model(address, pretrained=True)
     except Exception as error:  # timm passes on whatever its many loaders raise.
@@ -99,12 +102,18 @@ def size_arguments(arch: str, size: int | None) -> dict[str, Any]:
     return {"img_size": size} if default_settings(arch).get("fixed_input_size") and size else {}
 
 
-def _class_names(module: Any) -> list[str] | None:
-    names = module.pretrained_cfg.get("label_names")
+def stated_names(module: Any) -> list[str] | None:
+    """The class names in a timm model's config, which keeps them as a list or by index."""
+    names = getattr(module, "pretrained_cfg", {}).get("label_names")
     if isinstance(names, dict):
-        return [str(names.get(str(index), f"#{index}")) for index in range(module.num_classes)]
-    if names:
-        return list(map(str, names))
+        by_index = {str(index): name for index, name in names.items()}
+        return [str(by_index.get(str(index), f"#{index}")) for index in range(module.num_classes)]
+    return list(map(str, names)) if names else None
+
+
+def _class_names(module: Any) -> list[str] | None:
+    if names := stated_names(module):
+        return names
     if subset := infer_imagenet_subset(module):
         imagenet = ImageNetInfo(subset)
         return [imagenet.index_to_description(index) for index in range(imagenet.num_classes())]

@@ -1,5 +1,6 @@
 """transformers folders and hub models."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ from torch import nn
 from unshortcut.errors import InputError, first_line, require_extra
 from unshortcut.models.stored import Format, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
+from unshortcut.progress import Notes
 
 # From this size up, ConvNeXt's processor squashes the picture and ignores crop_pct.
 _CONVNEXT_SQUASH_SIZE = 384
+# Mean differences from the processor's pixels, which run from 0 to 1.
+_NOTED_DIFFERENCE, _REFUSED_DIFFERENCE = 0.005, 0.08
 
 
 @dataclass
@@ -28,7 +32,7 @@ class TransformersFormat(Format):
         return type(module)(module.config)
 
 
-def load_transformers(address: str) -> StoredModel:
+def load_transformers(address: str, notes: Notes | None = None) -> StoredModel:
     require_extra("transformers", "transformers", f"The model {address}")
     import transformers
 
@@ -54,7 +58,26 @@ def load_transformers(address: str) -> StoredModel:
     names = [str(module.config.id2label[index]) for index in range(module.config.num_labels)]
     settings = _as_timm_settings(processor.to_dict(), getattr(module.config, "num_channels", 3))
     preprocessing = Preprocessing.from_config(settings, f"The image processor of {address}")
+    difference = _difference(processor, preprocessing)
+    if difference > _REFUSED_DIFFERENCE:
+        raise InputError(
+            f"The {type(processor).__name__} of {address} does more than resize, crop and normalise. "
+            "Use the Python API, with the model and a Dataset of tensors that the processor made."
+        )
+    if difference > _NOTED_DIFFERENCE and notes is not None:
+        notes.add(f"Pictures are prepared a little differently from the image processor of {address}.")
     return StoredModel(module, TransformersFormat(processor), names, preprocessing)
+
+
+def _difference(processor: Any, preprocessing: Preprocessing) -> float:
+    """Try both on a smooth picture, since a processor's settings do not show all that it does."""
+    ramp = Image.linear_gradient("L")
+    bands = [ramp, ramp.transpose(Image.Transpose.ROTATE_90), Image.radial_gradient("L")]
+    picture = Image.merge("RGB", bands).resize((400, 300))
+    ours = preprocessing.to_pixels(picture) / 255
+    given = picture.convert("L") if len(ours) == 1 else picture
+    theirs = processor(given, return_tensors="pt")["pixel_values"][0]
+    return (preprocessing.to_unit(theirs) - ours).abs().mean().item() if theirs.shape == ours.shape else math.inf
 
 
 def _as_timm_settings(processor: dict[str, Any], channels: int) -> dict[str, Any]:
