@@ -136,6 +136,7 @@ def test_a_suppressed_logit_is_hidden_and_a_second_retraining_is_forgotten(origi
 def figures(retain, attack):
     recovery = dict.fromkeys(("rebias", "prototype", "probe", "relearn"), attack)
     recovery["intervals"] = dict.fromkeys(recovery, (attack - 5, attack + 5))
+    recovery["rebias_auc"] = None
     bounds = {"retain_accuracy": (retain - 3, retain + 3)}
     return {"forget_accuracy": 0, "retain_accuracy": retain, "intervals": bounds, "recovery": recovery}
 

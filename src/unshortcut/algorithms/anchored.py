@@ -7,18 +7,20 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from unshortcut.algorithms.anchors import Anchors, real_anchors, synthetic_anchors
+from unshortcut.algorithms.anchors import MAX_SYNTHETIC_CLASSES, Anchors, gather_anchors, unseen_classes
 from unshortcut.algorithms.registry import method
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goal import Outcome
+from unshortcut.engine.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Gradient, Network, batch_mean, gradient, map_images
+from unshortcut.engine.stand_ins import CLEAN_DRIFT, disguised, drift
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import WEIGHT_LAYERS
 from unshortcut.options import bounded
 from unshortcut.progress import track
 
 PROBE_RATE = 1e-3
+MIN_STRENGTH = 1 / 64
 # How much more an error counts where the remaining classes' logits see it.
 LOGIT_WEIGHT = 0.3
 
@@ -49,30 +51,57 @@ class AnchoredOptions:
 @method("anchored", "forget", needs=("head",))
 def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     """The default: move the class's features among its rivals', and hold the other classes still."""
-    network = job.network(options.layers)
+    # Where most classes can be neither held nor checked, only the last few layers move.
+    is_blind = len(unseen_classes(job)) > MAX_SYNTHETIC_CLASSES
+    network = job.network(options.layers / 3 if is_blind else options.layers)
     job.goal.prepare(network.predict)
     forget = job.forget.sample_evenly(job.forget.labels, options.forget_images, job.generator)
     with torch.no_grad():
         features = map_images(forget, lambda chunk: network(chunk).features).to(job.model.device)
         logits = job.model.linear_head(features)
-    if len(job.retain):
-        anchors = real_anchors(job, network, options.retain_images)
-    else:
-        anchors = synthetic_anchors(job, network, forget, logits, options.anchors, options.anchor_steps)
+    anchors = gather_anchors(job, network, forget, options.retain_images, options.anchors, options.anchor_steps)
     targets = target_features(features, logits, forget.labels.to(features.device), anchors, options)
+    is_harmless = _drift_test(job, network, forget) if is_blind else lambda: True
+    start = [parameter.detach().clone() for parameter in network.parameters]
     try:
         rate = _move(job, network, forget, features, targets, anchors, options)
     except Diverged:
         job.reset()
         job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
         return Outcome(job.goal.check(network.predict))
-    with torch.no_grad():
-        remembered = job.goal.check(network.predict) if options.lr is not None else None
-    # Rewriting the head would pass off features that never moved as forgotten.
-    if remembered is not None and (remembered.figures.get("forget_accuracy") or 0) > 50:
-        return Outcome(remembered)
+    if options.lr is not None and (check := job.goal.check(network.predict)).figures.get("forget_accuracy", 100) > 50:
+        # Rewriting the head would pass off features that never moved as forgotten.
+        return Outcome(check)
     _retire_outputs(job)
-    return Outcome(job.goal.check(network.predict), {"lr": rate}, details={"anchors": anchors.kind})
+    check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
+    if strength < 1:
+        job.notes.add(
+            f"To spare the other classes, {strength:.0%} of the change to the features was kept. The class's output "
+            "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
+        )
+    return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength})
+
+
+def _drift_test(job: Job, network: Network, forget: Images) -> Callable[[], bool]:
+    stand_ins = disguised(forget[:32])
+    before = network.predict(stand_ins)
+    return lambda: drift(before, network.predict(stand_ins), job.gone) <= CLEAN_DRIFT
+
+
+def _back_off(
+    job: Job, network: Network, start: list[Tensor], is_harmless: Callable[[], bool], may_weaken: bool
+) -> tuple[Check, float]:
+    """Halve the change to the features until the other classes are safe. Returns the share that is left."""
+    head = {id(parameter) for layer in job.model.linear_head.layers for parameter in layer.parameters()}
+    strength = 1.0
+    while may_weaken and strength > MIN_STRENGTH:
+        if is_harmless() and not (check := job.goal.check(network.predict)).collapsed:
+            return check, strength
+        strength /= 2
+        with torch.no_grad():
+            for parameter, old in zip(network.parameters, start, strict=True):
+                parameter.lerp_(old, 0.0 if id(parameter) in head else 0.5)
+    return job.goal.check(network.predict), strength
 
 
 def target_features(

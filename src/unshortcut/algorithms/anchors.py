@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from unshortcut.datasets.images import Images
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE, Gradient, Network, map_images
+from unshortcut.engine.stand_ins import disguised
 from unshortcut.engine.steps import Stepper
 from unshortcut.progress import track
 
-MAX_RIVALS = 20
+# Past this many, too few anchors fall to each class to hold it.
+MAX_SYNTHETIC_CLASSES = 20
 # A step of synthesis, as a share of the activations' spread.
 SYNTHESIS_RATE = 0.2
 
@@ -33,18 +35,37 @@ class Anchors:
         return cls(kind, activations, labels.to(activations.device), torch.cat(features))
 
 
-def real_anchors(job: Job, network: Network, count: int) -> Anchors:
-    """A fixed number of retain images, so that the cost does not grow with DATA."""
-    images = job.retain.sample_evenly(job.retain.labels, count, job.generator)
-    activations = map_images(images, network.activations, "Reading other classes").to(job.model.device)
-    return Anchors.at("real", network, activations, images.labels)
+def unseen_classes(job: Job) -> Tensor:
+    """The remaining classes that DATA has no images of."""
+    return job.remaining[~torch.isin(job.remaining, job.retain.labels)]
 
 
-def synthetic_anchors(job: Job, network: Network, forget: Images, logits: Tensor, count: int, steps: int) -> Anchors:
-    """The class's own activations with their channels shuffled, then tuned until the model names a rival."""
-    nearness = logits.cpu()[:, job.remaining].mean(0)
-    rivals = job.remaining[nearness.topk(min(MAX_RIVALS, len(nearness))).indices]
-    labels = rivals[torch.arange(count) % len(rivals)].to(job.model.device)
+def gather_anchors(job: Job, network: Network, forget: Images, real: int, made_up: int, steps: int) -> Anchors:
+    """Real anchors where DATA has images, and stand-ins for the classes that it lacks."""
+    unseen, parts = unseen_classes(job), []
+    if len(job.retain):
+        # A fixed number, so that the cost does not grow with DATA.
+        images = job.retain.sample_evenly(job.retain.labels, real, job.generator)
+        parts.append(Anchors.at("real", network, _activations(network, images), images.labels))
+    if len(unseen) > MAX_SYNTHETIC_CLASSES:
+        copies = Anchors.at("disguised", network, _activations(network, disguised(forget[:made_up], 2)), forget.labels)
+        with torch.no_grad():
+            labels = job.without_gone(job.model.linear_head(copies.features)).argmax(1)
+        parts.append(replace(copies, labels=labels))
+    elif len(unseen):
+        count = max(made_up * len(unseen) // len(job.remaining), len(unseen))
+        parts.append(_synthetic_anchors(job, network, forget, unseen[torch.arange(count) % len(unseen)], steps))
+    joined = (torch.cat([getattr(part, name) for part in parts]) for name in ("activations", "labels", "features"))
+    return Anchors(" and ".join(part.kind for part in parts), *joined)
+
+
+def _activations(network: Network, images: Images) -> Tensor:
+    return map_images(images, network.activations, "Reading anchors").to(network.model.device)
+
+
+def _synthetic_anchors(job: Job, network: Network, forget: Images, labels: Tensor, steps: int) -> Anchors:
+    """The class's own activations with their channels shuffled, then tuned until the model gives them `labels`."""
+    labels, count = labels.to(job.model.device), len(labels)
     real = network.activations(forget[:count])
     channel = -1 if job.model.is_transformer or real.ndim == 2 else 0
     shuffled = [

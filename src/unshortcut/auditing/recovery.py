@@ -19,6 +19,7 @@ from unshortcut.datasets.images import Images, rank_within
 from unshortcut.engine.network import Network, batch_mean
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.metrics.estimates import Estimate, percentage, with_intervals
+from unshortcut.metrics.membership import auc
 from unshortcut.models.classifier import Classifier, Outputs
 from unshortcut.numerics.linear_models import ridge_scores
 from unshortcut.progress import track
@@ -40,7 +41,7 @@ def recovery(subject: Subject) -> dict[str, Any]:
     targets = [c for c in subject.classes if (known.labels == c).any() and (scored.labels == c).any()]
     others = subject.is_retained(scored)
     if not targets or not others.any():
-        return with_intervals(**dict.fromkeys(ATTACKS)) | {"relearn_curve": [], "count": 0}
+        return with_intervals(**dict.fromkeys((*ATTACKS, "rebias_auc"))) | {"relearn_curve": [], "count": 0}
 
     def found(score: Callable[[int], Tensor]) -> np.ndarray:
         """For each image of the classes, whether it is found, or how often if `score` has several columns."""
@@ -53,6 +54,8 @@ def recovery(subject: Subject) -> dict[str, Any]:
 
     outputs = subject.outputs(scored)
     rebias = found(lambda target: _unbiased_margin(subject.model, outputs, target))
+    leads = [_unbiased_margin(subject.model, outputs, target) for target in targets]
+    areas = [_area(lead[scored.labels == target], lead[others]) for lead, target in zip(leads, targets, strict=True)]
     prototype = found(lambda target: _prototype_similarities(subject, known.of_classes([target]), outputs.features))
     taught = _shots(known, PROBE_SHOTS, subject.generator())
     present, labels = taught.labels.unique(return_inverse=True)
@@ -63,6 +66,7 @@ def recovery(subject: Subject) -> dict[str, Any]:
         curve[step] = percentage(found(lambda target, z=logits: _margin(z, target)))  # type: ignore[misc]
     figures = with_intervals(
         rebias=curve[0],
+        rebias_auc=max(filter(None, areas)),
         prototype=percentage(prototype),
         probe=percentage(probe),
         relearn=curve.get(RELEARN_CHECKPOINTS[-1]),
@@ -94,6 +98,11 @@ def _label_ids(images: Images) -> Tensor:
 
 def _shots(known: Images, count: int, generator: torch.Generator) -> Images:
     return known.sample_each(_label_ids(known), count, generator)
+
+
+def _area(of_class: Tensor, of_others: Tensor) -> Estimate | None:
+    """Over all thresholds at once, which separates models on fewer images than one threshold does."""
+    return auc(of_class.numpy(), of_others.numpy(), (np.ones(len(of_class)), np.ones(len(of_others))))
 
 
 def _margin(scores: Tensor, target: int) -> Tensor:

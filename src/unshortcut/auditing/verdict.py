@@ -11,6 +11,7 @@ REMEMBERED_ABOVE = 10.0
 # Points that two retrained models may differ by, on top of sampling error.
 ATTACK_ALLOWANCE = 10.0
 DAMAGE_ALLOWANCE = 5.0
+AUC_ALLOWANCE = 0.1
 # How close to the control's mean an attack mean must come to count as hidden.
 CONTROL_ALLOWANCE = 10.0
 
@@ -49,7 +50,12 @@ def _beats_retrained(model: Figures, retrained: Figures) -> str | None:
     ours, theirs = model["recovery"], retrained["recovery"]
     excess, attack = max((_excess(ours, theirs, attack, ATTACK_ALLOWANCE), attack) for attack in ATTACKS)
     if excess <= 0:
-        return None
+        if _excess(ours, theirs, "rebias_auc", AUC_ALLOWANCE) <= 0:
+            return None
+        return (
+            f"The class is no longer predicted, but its logit still ranks its images first: the AUC is "
+            f"{ours['rebias_auc']:.2f}, against {theirs['rebias_auc']:.2f} for the retrained model."
+        )
     return (
         f"The class is no longer predicted, but the {attack} attack recovers {ours[attack]:.1f}% of it, "
         f"against {theirs[attack]:.1f}% from the retrained model."

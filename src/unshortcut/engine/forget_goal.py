@@ -1,20 +1,18 @@
 """The goal of `forget`: the classes are no longer predicted, and the others are unharmed."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Check
 from unshortcut.engine.network import Predict
+from unshortcut.engine.stand_ins import CLEAN_DRIFT, disguised, drift
 
 # The goal: percent of the class still recognised, and points of retain accuracy lost.
 LIMIT = 10.0
 # Images held out of train may have trained the original, which hides damage on them.
 HELD_OUT_LIMIT = 5.0
 CLEAN_DAMAGE = 1.5
-CLEAN_DRIFT = 5.0
 FORGET_IMAGES = 64
 RETAIN_IMAGES = 192
 STAND_INS = 48
@@ -31,7 +29,7 @@ class ForgetGoal:
         self.retain = _topped_up(val - forget_val, train - forget_train, RETAIN_IMAGES, generator, least=32)
         self.checks_retain = len(self.retain) > 0
         if not self.checks_retain:
-            self.retain = replace(self.forget[:STAND_INS], edit=_disguise)
+            self.retain = disguised(self.forget[:STAND_INS])
         self._before: Tensor | None = None
 
     def prepare(self, predict: Predict) -> None:
@@ -51,7 +49,7 @@ class ForgetGoal:
         remembered = max(
             _accuracy(forget_logits[self.forget.labels == label], label) for label in self.forget.labels.unique()
         )
-        figures: dict[str, float | None] = {"forget_accuracy": remembered}
+        figures = {"forget_accuracy": remembered}
         missed = []
         if remembered > LIMIT:
             missed.append(
@@ -71,7 +69,7 @@ class ForgetGoal:
                     f"{after:.1f}%, and {self._limit:.0f} points are allowed. Lower lr, or try another method."
                 )
         else:
-            damage = figures["drift"] = self._drift(self._before, logits)
+            damage = figures["drift"] = drift(self._before, logits, self._gone)
             collapsed = False
         clean = damage <= (CLEAN_DAMAGE if self.checks_retain else CLEAN_DRIFT)
         # One stubborn image is not worth much damage, but a few on validation are more on test.
@@ -80,12 +78,6 @@ class ForgetGoal:
 
     def _confidence(self, logits: Tensor) -> float:
         return 100 * logits.softmax(1).gather(1, self.retain.labels[:, None]).mean().item()
-
-    def _drift(self, before: Tensor, after: Tensor) -> float:
-        """Total variation, in percent, of the stand-ins' probabilities over the remaining classes."""
-        gone = torch.tensor(self._gone)
-        old, new = (logits.index_fill(1, gone, -torch.inf).softmax(1) for logits in (before, after))
-        return 50 * (old - new).abs().sum(1).mean().item()
 
 
 def _topped_up(val: Images, train: Images, count: int, generator: torch.Generator, least: int | None = None) -> Images:
@@ -98,11 +90,6 @@ def _topped_up(val: Images, train: Images, count: int, generator: torch.Generato
     chosen += unseen.sample_each(unseen.labels, count // 4, generator)
     rest = train - chosen
     return chosen + rest.sample_evenly(rest.labels, max(count - len(chosen), 0), generator)
-
-
-def _disguise(inputs: Tensor, rows: Tensor) -> Tensor:
-    """Upside down with the colours rotated: pictures that are mostly not of the class any more."""
-    return inputs.flip(-2).roll(1, dims=1) if inputs.ndim == 4 else inputs.roll(1, dims=1)
 
 
 def _accuracy(logits: Tensor, labels: Tensor) -> float:

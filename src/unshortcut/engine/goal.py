@@ -11,7 +11,7 @@ class Check:
     """One look at the model on validation images."""
 
     score: float
-    figures: dict[str, float | None]
+    figures: dict[str, float]
     # Sentences on what is wrong. The goal is met when there are none.
     missed: list[str] = field(default_factory=list)
     # More steps are of no use.

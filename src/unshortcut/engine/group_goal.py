@@ -83,7 +83,7 @@ class GroupGoal:
             )
         if collapsed:
             missed.append(f"Validation accuracy fell from {old_accuracy:.1f}% to {accuracy:.1f}%.")
-        figures: dict[str, float | None] = {
+        figures = {
             "worst_group_accuracy": worst,
             "mean_group_accuracy": mean,
             "accuracy": accuracy,

@@ -1,0 +1,84 @@
+"""The default `forget` must move the features, where the control only hides the class."""
+
+import pytest
+import torch
+from tiny import ARCHITECTURES, Plain, accuracy, changed, patterns, trained
+from torch.utils.data import TensorDataset
+
+import unshortcut
+from unshortcut.models.classifier import Classifier
+
+TRAIN, TEST = patterns(60, 0), patterns(40, 1)
+ONLY_CLASS = TensorDataset(*TRAIN[:60])
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def model(request):
+    return trained(ARCHITECTURES[request.param], TRAIN, 80)
+
+
+@torch.no_grad()
+def found_by_the_old_head(original, candidate):
+    """The share of the class that comes back when the original's head is put on the new features."""
+    inputs = TEST.tensors[0][:40]
+    old, new = (Classifier(each.cpu(), inputs[:2]) for each in (original, candidate))
+    found = 100 * (old.head(new(inputs).features).argmax(1) == 0).float().mean().item()
+    old.release(), new.release()
+    return found
+
+
+@pytest.mark.parametrize("data", [TRAIN, ONLY_CLASS, TensorDataset(*TRAIN[:120])], ids=["all", "alone", "one-other"])
+def test_the_features_move_and_the_other_classes_stay(model, data):
+    result = unshortcut.forget(model, data, 0)
+    hidden = unshortcut.forget(model, data, 0, method="mask-logit")
+    assert result.goal_met and result.record["method"] == "anchored"
+    assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found_by_the_old_head(model, result.model)
+    assert accuracy(result.model, TEST, [0]) == 0
+    assert accuracy(result.model, TEST, [1, 2, 3]) > accuracy(model, TEST, [1, 2, 3]) - 10
+
+
+def test_the_early_layers_are_untouched():
+    model = trained(Plain, TRAIN)
+    assert changed(model, unshortcut.forget(model, TRAIN, 0).model) == {"hidden.weight", "out.weight", "out.bias"}
+
+
+def test_a_rate_far_too_small_is_not_passed_off_as_forgetting():
+    result = unshortcut.forget(trained(Plain, TRAIN), TRAIN, 0, options={"lr": 1e-12})
+    assert "still there" in result.record["missed"][0]
+
+
+def test_the_first_class_stays_forgotten_after_the_second(original, manifest, tmp_path):
+    first = unshortcut.forget(original, manifest, "coat", out=tmp_path / "first")
+    second = unshortcut.forget(first.out, manifest, "trouser", out=tmp_path / "second")
+    assert second.record["forgotten_classes"] == ["coat", "trouser"]
+    groups = unshortcut.audit(second.out, manifest, attributes="colour")["models"]["model"]["groups"]
+    assert {group["label"] for group in groups if group["accuracy"]} == {"pullover", "t-shirt"}
+
+
+def test_the_images_read_do_not_grow_with_the_retain_set():
+    model = trained(Plain, TRAIN)
+
+    def images_run(per_class):
+        sizes = []
+        with model.conv1.register_forward_hook(lambda _, args, output: sizes.append(len(output))):
+            unshortcut.forget(model, patterns(per_class, 0), 0)
+        return sum(sizes)
+
+    assert images_run(2000) <= 1.05 * images_run(500)
+
+
+def test_with_many_unseen_classes_it_spares_them_and_says_what_it_kept():
+    many = patterns(20, 0, classes=24)
+    model = trained(lambda: Plain(24), many, 300)
+    result = unshortcut.forget(model, TensorDataset(*many[:20]), 0)
+    test, others = patterns(10, 1, classes=24), list(range(1, 24))
+    assert result.record["details"]["anchors"] == "disguised"
+    assert any("may remain" in note for note in result.record["notes"]) == (result.record["details"]["strength"] < 1)
+    assert accuracy(result.model.cpu(), test, [0]) == 0
+    assert accuracy(result.model, test, others) >= accuracy(model, test, others) - 3
+
+
+def test_a_model_without_a_linear_head_falls_back():
+    model = torch.nn.Sequential(trained(Plain, TRAIN), torch.nn.LogSoftmax(1))
+    result = unshortcut.forget(model, TRAIN, 0)
+    assert (result.record["method"], result.goal_met) == ("delete", True)
