@@ -32,7 +32,7 @@ def shortcut(dataset: str, cells: Cells, rows: list[str]) -> Figure | None:
     a.legend()
     for axes, key, name in ((loss, "loss", "Loss"), (accuracy, "accuracy", "Accuracy, %")):
         _ascent(axes, _studied(cells, "ascent"), key)
-        axes.set(title="(b) NegGrad, test images of the class; a line per seed", xlabel="Step", ylabel=name)
+        axes.set(title="(b) NegGrad on the class's test images, by seed", xlabel="Step", ylabel=name)
     for axes in (a, loss, accuracy):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _probe(c, cells, rows)
@@ -105,7 +105,7 @@ def _probe(axes: Axes, cells: Cells, rows: list[str]) -> None:
         axes.axvline(by_row["mean"].iloc[0], color="0.5", linestyle=":")
     axes.set_yticks(range(len(by_row)), map(one_line, by_row.index))
     axes.invert_yaxis()
-    axes.set(title="(c) A linear probe for the attribute", xlabel="Group-balanced accuracy, %")
+    axes.set(title="(c) A linear probe for the attribute", xlabel="Group-balanced accuracy, %", xlim=(0, 103))
 
 
 def _histogram(axes: Axes, seeds: list[dict[str, Any]], split: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from unshortcut.benchmark import paper_figures
@@ -25,6 +26,8 @@ _STYLE = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
+# Clear where there is no evidence, so that the image shows through.
+_HEAT = LinearSegmentedColormap.from_list("heat", [(0.8, 0, 0, 0), (0.9, 0.1, 0, 0.5), (1, 0.9, 0, 0.75)])
 _REFERENCES = (ORIGINAL, "retrain", "mask-logit")
 
 
@@ -94,12 +97,12 @@ def _grad_cam(dataset: str, maps: dict[str, dict[str, np.ndarray]]) -> Figure | 
     panels = figure.subplots(len(pictures), len(maps) + 1, squeeze=False)
     for index, (line, picture) in enumerate(zip(panels, pictures, strict=True)):
         heats = [each["heat"][index] for each in maps.values()]
-        scale = {"vmin": 0, "vmax": max(heat.max() for heat in heats) or 1, "cmap": "inferno", "alpha": 0.6}
+        hottest = max(heat.max() for heat in heats) or 1
         frame = (0, picture.shape[1], picture.shape[0], 0)
         line[0].imshow(picture, extent=frame)
         for axes, heat in zip(line[1:], heats, strict=True):
             axes.imshow(picture.mean(2), cmap="gray", vmin=0, vmax=255, extent=frame)
-            axes.imshow(heat, extent=frame, interpolation="bilinear", **scale)
+            axes.imshow(heat / hottest, _HEAT, vmin=0, vmax=1, extent=frame, interpolation="bilinear")
         for axes, title in zip(line, ["image", *maps], strict=True):
             axes.set_axis_off()
             axes.set_title(one_line(title) if index == 0 else "", fontsize=8)

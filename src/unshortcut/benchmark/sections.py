@@ -41,11 +41,6 @@ class Section:
         self._expect(key, value is None or (type(value) is int and value >= 1), "a whole number from 1")
         return value
 
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.values.get(key, default)
-        self._expect(key, isinstance(value, bool), "true or false")
-        return bool(value)
-
     def names(self, key: str) -> list[str]:
         """One name or a list of them."""
         value = self.values.get(key, [])

@@ -113,8 +113,8 @@ def _variant(name: str, part: Section, budget: dict[str, Any]) -> Variant:
     method_name = part.text("method") or name
     part.require_known("method", [method_name], METHODS)
     method = METHODS[method_name]
-    options = {key: value for key, value in part.values.items() if key not in ("method", "budget")}
-    if part.flag("budget", True) and issubclass(method.options, StepOptions):
+    options = {key: value for key, value in part.values.items() if key != "method"}
+    if issubclass(method.options, StepOptions):
         options = budget | options
     with part.blamed():
         typed = asdict(build_options(method.options, options, method.name))

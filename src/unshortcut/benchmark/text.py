@@ -26,7 +26,9 @@ def directions(table: dict[str, Any]) -> str:
     titles: dict[str, list[str]] = {}
     for column in table["columns"]:
         titles.setdefault(column["better"], []).append(column["title"].removesuffix(", train"))
-    return "Better: " + "; ".join(f"{', '.join(dict.fromkeys(of))} {better}" for better, of in titles.items()) + "."
+    return (
+        "Better is " + "; ".join(f"{better} for {', '.join(dict.fromkeys(of))}" for better, of in titles.items()) + "."
+    )
 
 
 def shown(value: dict[str, Any], digits: int | None) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 
 import torch
 
@@ -53,7 +54,7 @@ def local_processes(count: int) -> Iterator[Workers]:
         pools[-1].shutdown()
 
 
-def _start_worker(threads: int, stop: "multiprocessing.connection.Connection") -> None:
+def _start_worker(threads: int, stop: Connection) -> None:
     def leave_with_parent() -> None:
         # The pipe closes when the run ends, even by SIGKILL. An orphan would hold its GPU memory for good.
         stop.poll(None)
