@@ -55,7 +55,7 @@ def new_timm(arch: str, names: list[str], size: int | None, pretrained: bool) ->
     """An untrained model for these classes, at its usual image size unless `size` is given."""
     require_architecture(arch)
     model_args = size_arguments(arch, size)
-    module = create_timm(arch, len(names), pretrained, model_args)
+    module: Any = create_timm(arch, len(names), pretrained, model_args)
     settings = {key: value for key, value in module.pretrained_cfg.items() if key not in _SOURCES}
     if size:
         settings |= {"input_size": (3, size, size), "crop_pct": 1.0, "crop_mode": "center"}
