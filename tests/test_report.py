@@ -117,6 +117,20 @@ def test_names_stay_text(browser):
     assert not browser.find_elements("css selector", "script, img:not([src^='data:'])")
 
 
+def test_folded_groups_are_printed(browser, result, tmp_path):
+    for figures in result["models"].values():
+        figures["groups"] *= 5
+    (tmp_path / "long.html").write_text(render(result, NO_PICTURES), encoding="utf-8")
+    report = browser.current_url
+    browser.get((tmp_path / "long.html").as_uri())
+    shown = []
+    for media in ("print", "screen"):
+        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media})
+        shown.append(browser.execute_script("return document.querySelector('details table').checkVisibility()"))
+    browser.get(report)
+    assert shown == [True, False]
+
+
 def test_the_page_fits_a_phone(browser):
     screen = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": True}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
@@ -177,6 +191,12 @@ def test_forgotten_is_called_weak_if_the_control_would_pass_too(result, recovere
     for figures, value in ((result["control"], recovered), (result["models"]["retrained"], 0)):
         figures["recovery"]["rebias"], figures["recovery"]["intervals"]["rebias"] = value, [value, value]
     assert ("weak evidence" in render(result | {"verdict": "forgotten"}, NO_PICTURES)) == is_weak
+
+
+def test_the_attack_with_the_largest_lead_is_shown_at_the_top(result):
+    result["models"]["model"]["recovery"] |= {"rebias": 90, "prototype": 90, "probe": 50, "relearn": 90}
+    result["models"]["retrained"]["recovery"] |= {"rebias": 90, "prototype": 90, "probe": 10, "relearn": 90}
+    assert "Recovered by the probe attack" in render(result, NO_PICTURES)
 
 
 def test_all_maps_share_one_colour_scale():

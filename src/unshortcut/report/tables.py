@@ -92,15 +92,22 @@ def rows(metrics: Sequence[Metric], models: dict[str, Figures]) -> list[Row]:
 
 def glance_rows(models: dict[str, Figures]) -> list[Row]:
     """The few figures that the headline rests on."""
-    metrics = [Metric("accuracy", "Accuracy", HIGHER), Metric("worst_group_accuracy", "Worst group", HIGHER)]
-    if "recovery" in models["model"]:
-        metrics = [
-            Metric("forget_accuracy", "Accuracy on the class to forget", LOWER),
-            Metric("retain_accuracy", "Accuracy on the other classes", HIGHER),
-            Metric("recovery.rebias", "Brought back by raising its logit", AS_RETRAINED),
-            Metric("recovery.relearn", "Brought back by relearning", AS_RETRAINED),
-        ]
-    return rows(metrics, models)
+    if "recovery" not in models["model"]:
+        metrics = Metric("accuracy", "Accuracy", HIGHER), Metric("worst_group_accuracy", "Worst group", HIGHER)
+        return rows(metrics, models)
+    metrics = (
+        Metric("forget_accuracy", "Accuracy on the class to forget", LOWER),
+        Metric("retain_accuracy", "Accuracy on the other classes", HIGHER),
+    )
+
+    def lead(row: Row) -> float:
+        return (row.cells["model"].value or 0) - (row.cells.get("retrained", Cell(0, None)).value or 0)
+
+    # The attacks that speak most against the model, so that the top of the page never flatters it.
+    strongest = sorted(rows(TABLES["attacks"], models), key=lead, reverse=True)[:2]
+    return rows(metrics, models) + [
+        row._replace(title=f"Recovered by the {row.title.lower()} attack", note=AS_RETRAINED) for row in strongest
+    ]
 
 
 def attribute_rows(models: dict[str, Figures]) -> list[Row]:
