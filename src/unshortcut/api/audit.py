@@ -72,7 +72,7 @@ def audit(
         "--preprocess": preprocess,
         "--label-map": label_map,
     }
-    flags = {"--class": names, "--attribute": columns, "--forget": forget, "--original": original}
+    flags: dict[str, Any] = {"--class": names, "--attribute": columns, "--forget": forget, "--original": original}
     flags |= {"--retrained": retrained, **described, "--seed": seed, "--out": out}
     commands = {"audit": _command("audit", [model, data], flags), "retrain": None}
     if names and retrained is None:

@@ -1,6 +1,6 @@
 """The images that a report shows. Nothing here talks to other ranks, so one rank can compute it alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,7 +37,7 @@ class Exhibits:
 
 def exhibits(
     subjects: dict[str, Subject],
-    class_names: dict[str, Callable[[int], str]],
+    class_names: Mapping[str, Callable[[int], str]],
     sharpness: dict[str, Any] | None,
     forget_filter: dict[str, str] | None,
 ) -> Exhibits:
@@ -57,7 +57,7 @@ def exhibits(
         )
     pairs = zip(shown.table["label"], attribute_values(shown, audited.attributes), strict=True)
     positions = [each["position"] for each in sharpness["flattest"] + sharpness["sharpest"]] if sharpness else []
-    extremes = _pixels(replace(audited.train, rows=torch.tensor(positions))) if positions else []
+    extremes = _pixels(replace(audited.train, rows=torch.tensor(positions))) if positions else torch.empty(0)
     return Exhibits(
         [", ".join(filter(None, pair)) for pair in pairs], explanations, dict(zip(positions, extremes, strict=True))
     )
