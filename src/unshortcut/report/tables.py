@@ -50,6 +50,7 @@ TABLES = {
         Metric("recovery.probe", "Probe", "Fits a new linear head on frozen features."),
         Metric("recovery.relearn", "Relearn", "Fine-tunes briefly on a few images per class."),
     ),
+    "ranking": (Metric("recovery.rebias_auc", "Rebias AUC", AS_RETRAINED, 2),),
     "training": (
         Metric("train.retain_accuracy", "Accuracy on the rows to keep, %", HIGHER),
         Metric("train.forget_accuracy", "Accuracy on the rows to forget, %", AS_RETRAINED),
