@@ -1,0 +1,120 @@
+"""Suite files and the arguments of `bench`. Nothing here trains."""
+
+import pandas as pd
+import pytest
+
+from unshortcut import errors
+from unshortcut.algorithms.registry import METHODS
+from unshortcut.benchmark.cells import plan
+from unshortcut.benchmark.folder import file_name
+from unshortcut.benchmark.manifests import limited
+from unshortcut.benchmark.suite_file import find_suite, read_suite
+from unshortcut.engine.search import StepOptions
+
+DATASET = '[datasets.mine]\nclass = "coat"\n'
+GOOD = f"{DATASET}[methods]\nneggrad = {{}}\n"
+
+
+@pytest.mark.parametrize("name", ["cupid", "bias-aware"])
+@pytest.mark.parametrize("profile", ["small", "paper"])
+def test_the_papers_suites_give_every_gradient_method_one_budget(name, profile):
+    suite, _ = read_suite(find_suite(name), profile, None)
+    budgets = set()
+    for variant in suite.variants.values():
+        kind = METHODS[variant.method].options
+        if issubclass(kind, StepOptions):
+            options = kind(**variant.options)
+            budgets.add((options.lr, options.steps, options.epochs, options.depths, options.trials, options.max_steps))
+    assert len(budgets) == 1
+    assert {cell.row for cell in plan(suite, list(suite.datasets), 0)} == {"original", *suite.variants}
+
+
+def test_a_plan_takes_seeds_in_turn_and_originals_first():
+    suite, _ = read_suite(find_suite("smoke"), None, 3)
+    cells = plan(suite, list(suite.datasets), 5)
+    assert [cell.seed for cell in cells] == sorted([5, 6, 7] * (len(cells) // 3))
+    assert all(cells.index(cell.original) <= index for index, cell in enumerate(cells))
+
+
+def test_a_file_from_windows_reads_alike(tmp_path):
+    file = tmp_path / "suite.toml"
+    file.write_text(GOOD)
+    clean = read_suite(file, None, None)
+    file.write_text(GOOD, encoding="utf-8-sig", newline="\r\n")
+    assert read_suite(file, None, None) == clean
+
+
+def test_a_profile_changes_only_what_it_names(tmp_path):
+    file = tmp_path / "suite.toml"
+    file.write_text(f"train = {{ size = 64, epochs = 2 }}\n{GOOD}[profiles.a]\n[profiles.b]\ntrain.size = 32")
+    trainings = [read_suite(file, profile, None)[0].datasets["mine"].train for profile in (None, "b")]
+    assert [(each["size"], each["epochs"]) for each in trainings] == [(64, 2), (32, 2)]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "has no dataset"),
+        ("seeds = ", "as UTF-8 TOML"),
+        (DATASET, "has no method"),
+        (f"seedz = 2\n{GOOD}", "Nearest: 'seeds'"),
+        (f"seeds = 0\n{GOOD}", "seeds must be a whole number"),
+        (f'methods = ["cupid"]\n{DATASET}', "methods must be a table"),
+        (f"train.arch = 'resnet19x'\n{GOOD}", "[train]: Unknown timm architecture"),
+        (f"train.epochs = 'many'\n{GOOD}", "[train]: Option epochs"),
+        (f"budget.trails = 2\n{GOOD}", "Nearest: 'trials'"),
+        (f"figures = ['gradcam']\n{GOOD}", "Nearest: 'grad-cam'"),
+        (GOOD.replace('"coat"', "7"), "class must be text in quotes"),
+        (GOOD.replace('class = "coat"', ""), "Give either class"),
+        (GOOD.replace("neggrad", "cupit"), "Nearest: 'cupid'"),
+        (GOOD.replace("neggrad", "dfr"), "dfr is not for forget"),
+        (GOOD.replace("{}", "{ lr = -1 }"), "[methods.neggrad]: Option lr"),
+        (f"{GOOD}[tables.t]\nrows = ['delete']", "Unknown row 'delete'"),
+        (f"{GOOD}[tables.t]\ncolumns = ['acuracy']", "Nearest: 'accuracy'"),
+        (GOOD.replace("coat", "cot"), "Nearest: 'coat'"),
+        (GOOD.replace("[methods]", "attribute = 'color'\n[methods]"), "Nearest: 'colour'"),
+    ],
+)
+def test_a_bad_suite_is_refused_in_one_line_before_any_work(text, said, manifest, tmp_path, cli):
+    (tmp_path / "suite.toml").write_text(text)
+    refused = cli("bench", tmp_path / "suite.toml", "--out", tmp_path / "run", "--data", f"mine={manifest}")
+    assert refused.status == 2 and said in refused.err and refused.err.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["smok"], "Nearest: 'smoke'"),
+        (["cupid", "--profile", "papr"], "Nearest: 'paper'"),
+        (["cupid", "--only", "waterbird"], "Nearest: 'waterbirds'"),
+        (["cupid", "--data", "bar"], "NAME=MANIFEST"),
+        (["bias-aware"], "No manifest was given"),
+        (["smoke", "--seeds", 0], "--seeds must be"),
+        (["smoke", "--jobs", 0], "--jobs must be"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, said, tmp_path, cli):
+    refused = cli("bench", *arguments, "--out", tmp_path / "run")
+    assert refused.status == 2 and said in refused.err
+
+
+def test_ray_is_named_when_it_is_missing(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(errors, "find_spec", lambda _: None)
+    assert "unshortcut[ray]" in cli("bench", "smoke", "--out", tmp_path / "run", "--ray", "127.0.0.1:1").err
+
+
+def test_a_limit_keeps_the_bias_rare_groups_and_twins():
+    train = [("train", "usual", "")] * 198 + [("train", "rare", "")] * 2
+    test = [("test", value, str(pair)) for pair in range(50) for value in ("usual", "rare")]
+    table = pd.DataFrame(train + test + [("val", "usual", "")] * 7, columns=["split", "cue", "pair"])
+    kept = limited(table, ["cue"], {"train": 50, "test": 20}, seed=0)
+    assert kept.groupby(["split", "cue"]).size().tolist() == [10, 10, 1, 50, 7]
+    assert (kept[kept["split"] == "test"].groupby("pair").size() == 2).all()
+
+
+def test_names_that_differ_get_files_that_differ():
+    names = ["a", "A", "a b", "a/b", "..", "", "鳥", "x" * 300]
+    files = list(map(file_name, names))
+    assert len(set(files)) == len(names)
+    assert all(name.replace("-", "").isalnum() and len(name) < 64 for name in files)
