@@ -92,7 +92,7 @@ def _measure(task: Task) -> Measured:
         is_pictured = task.is_pictured and "grad-cam" in task.suite.figures
         maps = studies.attention(subject, conditions) if is_pictured else {}
     record = {key: value for key, value in stored.record.items() if key != "curves"}
-    content = {"status": "done", "record": record, "figures": figures, "studies": studied}
+    content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied}
     content |= {"class_count": len(subject.test.labels.unique()), "measuring_seconds": time.perf_counter() - start}
     # A value that JSON cannot hold must fail here, as this cell's error.
     records.to_json(content)
@@ -122,7 +122,8 @@ def _unlearn(task: Task) -> Result:
 
 def _studies(task: Task, subject: Subject) -> dict[str, Any]:
     """What the CUPID paper's figures need beyond an audit."""
-    wanted, studied = set(task.suite.figures), {}
+    wanted = set(task.suite.figures)
+    studied: dict[str, Any] = {}
     if not (subject.classes and subject.attributes):
         return {}
     if task.cell.row == ORIGINAL and wanted & {"shortcut", "partition"}:

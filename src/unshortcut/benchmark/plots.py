@@ -16,7 +16,7 @@ from unshortcut.benchmark.folder import Folder, file_name, write_whole
 from unshortcut.benchmark.suite import ORIGINAL
 from unshortcut.benchmark.text import by_dataset, one_line
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     # A dollar sign in a user's name is not mathematics.
     "text.parse_math": False,
     "font.size": 9,
@@ -47,7 +47,7 @@ def _figures(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure
     for dataset in results["data"]:
         cells = [cell for cell in results["cells"] if cell["dataset"] == dataset and cell["status"] == "done"]
         # The first table of a dataset holds its methods. Later ones hold variants of them.
-        rows = next((table["rows"][dataset] for table in suite["tables"] if dataset in table["rows"]), [])
+        rows: list[str] = next((table["rows"][dataset] for table in suite["tables"] if dataset in table["rows"]), [])
         rows, name = list(dict.fromkeys([ORIGINAL, *rows])), file_name(dataset)
         if "shortcut" in suite["figures"]:
             yield f"shortcut-{name}", paper_figures.shortcut(dataset, cells, rows)

@@ -70,7 +70,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         grid.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
         grid.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console().print(grid)
+    # A pipe or a file has no width to fit, and folded cells would break the rows.
+    Console(width=None if Console().is_terminal else 1000).print(grid)
 
 
 def record(content: dict[str, Any], out: Path | None) -> None:

@@ -229,7 +229,8 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Run a suite of experiments, and write its tables and plots. A killed run resumes."""
-    arguments = _for_api(locals()) | {"data": _manifests(data or [])}
+    arguments = _for_api(locals())
+    arguments["data"] = _manifests(data or [])
     results = unshortcut.bench(**arguments)
     _show(results, as_json, lambda: display.benchmark(results, Path(out)), goal_met=not results["counts"]["failed"])
 

@@ -89,7 +89,7 @@ class _SumOverRanks(torch.autograd.Function):
         return add_up([tensor])[0]
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(_: Any, gradient: Tensor) -> Tensor:
         return add_up([gradient])[0]
 
 
