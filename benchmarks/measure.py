@@ -32,7 +32,11 @@ def repeated(data: str, times: int, folder: Path, except_label: str | None = Non
 
 def hardware() -> str:
     device = choose_device(None)
-    name = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} {platform.machine()} threads"
+    name = (
+        torch.cuda.get_device_name()
+        if device.type == "cuda"
+        else f"{torch.get_num_threads()} {platform.machine()} threads"
+    )
     return f"{name}, {'bfloat16' if has_bfloat16(device) else 'float32'}, torch {torch.__version__}"
 
 

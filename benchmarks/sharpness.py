@@ -22,7 +22,9 @@ def main(model: str, data: str, name: str, images: int = 128) -> None:
         values[form] = sharpness(joined.model, chosen, exact=form == "exact").numpy()
         seconds[form] = time.perf_counter() - start
     print(f"{len(chosen)} images on {hardware()}")
-    print(f"exact {seconds['exact']:.1f} s, fast {seconds['fast']:.1f} s: {seconds['exact'] / seconds['fast']:.1f} times")
+    print(
+        f"exact {seconds['exact']:.1f} s, fast {seconds['fast']:.1f} s: {seconds['exact'] / seconds['fast']:.1f} times"
+    )
     print(f"Spearman {pd.DataFrame(values).corr('spearman').iloc[0, 1]:.4f}")
 
 

@@ -44,14 +44,13 @@ def worst_group(model):
 
 @pytest.mark.parametrize("method", [None, "dfr", "afr", "leace", "fmd", "rebalance"])
 def test_the_worst_group_recovers(biased, method):
-    options = {"lr": 1e-2} if method == "rebalance" else {}
-    result = unshortcut.debias(biased, DATA, "attribute", method=method, options=options)
+    result = unshortcut.debias(biased, DATA, "attribute", method=method)
     assert result.goal_met
     assert worst_group(biased) < 30
     assert worst_group(result.model) > (65 if method in ("leace", "afr") else 80)
 
 
-@pytest.mark.parametrize("method", ["dfr", "afr", "leace", "fmd"])
+@pytest.mark.parametrize("method", ["dfr", "afr", "leace", "fmd", "rebalance"])
 def test_head_methods_change_only_the_head(biased, method):
     assert changed(biased, unshortcut.debias(biased, DATA, "attribute", method=method).model) <= {"4.weight", "4.bias"}
 

@@ -1,7 +1,9 @@
 """The manual's `sh` and `python` examples run, inside the folder that the demo writes."""
 
+import os
 import re
-import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +35,7 @@ def test_the_demo_shows_a_shortcut_and_forgets_its_class(demo):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, demo, cli, monkeypatch):
+def test_examples_run(page, demo, monkeypatch):
     monkeypatch.chdir(demo)
     registered = set(METHODS)
     try:
@@ -41,10 +43,11 @@ def test_examples_run(page, demo, cli, monkeypatch):
             if language == "python":
                 exec(compile(code, page.name, "exec"), {"__name__": __name__})
                 continue
-            for line in code.replace("\\\n", " ").splitlines():
-                program, *arguments = shlex.split(line)
-                done = cli(*arguments)
-                assert (program, done.status) == ("unshortcut", 0), f"{line}\n{done.err}"
+            path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+            done = subprocess.run(
+                ["bash", "-ec", code], env=os.environ | {"PATH": path}, capture_output=True, text=True
+            )
+            assert done.returncode == 0, f"{code}\n{done.stderr}"
     finally:
         for name in set(METHODS) - registered:
             del METHODS[name]

@@ -10,14 +10,14 @@ from unshortcut.progress import track
 
 # Whole-network searches would take several times as long as all the rest together.
 _CANDIDATE_OPTIONS: dict[str, dict[str, Any]] = {
-    name: {"layers": 0.25, "trials": 1} for name in ("gradient-ascent", "scrub", "lora")
+    name: {"layers": 0.25, "trials": 1, "max_steps": 20} for name in ("gradient-ascent", "scrub", "lora")
 }
 
 
 @dataclass(frozen=True)
 class AutoOptions:
     # Cheapest first, since a tie goes to the earlier one.
-    candidates: str = "dfr,afr,leace,fmd,transplant,rebalance,gradient-ascent,scrub"
+    candidates: str = "dfr,afr,leace,fmd,rebalance,transplant,gradient-ascent,scrub"
 
 
 @method("auto", "debias")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -46,7 +46,7 @@ def fmd(job: Job, options: FmdOptions) -> Outcome:
     head = job.model.linear_head
     start = torch.cat([head.weight, head.bias[:, None]], dim=1).detach().cpu().double()
     sample = job.train.sample(options.hessian_images, job.generator)
-    details = {"counterfactuals": "pairs" if has_pairs else "group-balanced", "most_harmful_rows": []}
+    details: dict[str, Any] = {"counterfactuals": "pairs" if has_pairs else "group-balanced", "most_harmful_rows": []}
 
     def features_of(images: Images) -> Tensor:
         return with_constant(job.original.outputs(images).features)

@@ -1,49 +1,33 @@
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-
 from unshortcut.algorithms.registry import method
-from unshortcut.datasets.groups import balancing_weights, group_ids
+from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.network import Gradient, batch_mean
 from unshortcut.engine.selection import cross_fit, given_or, grid
-from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.numerics.linear_models import worst_group_logistic
 from unshortcut.options import bounded
-from unshortcut.progress import track
-
-TRAINING_IMAGES = 1024
 
 
 @dataclass(frozen=True)
 class RebalanceOptions:
-    lr: float | None = bounded(None)
-    steps: int = bounded(60, least=1)
-    batch_size: int = bounded(64, least=1)
-    layers: float = bounded(0.25, above=0, most=1)
+    # The strength of the L2 penalty.
+    penalty: float | None = bounded(None)
+    # A group of n images counts as having a loss higher by caution / sqrt(n), since small groups overfit.
+    caution: float | None = bounded(None)
 
 
-@method("rebalance", "debias", needs=("every-class",))
+@method("rebalance", "debias", needs=("head-bias", "every-class"))
 def rebalance(job: Job, options: RebalanceOptions) -> Outcome:
-    """Fine-tune the last stage on batches in which every group is equally common."""
-    network = job.network(options.layers)
-    train = job.train.sample_evenly(group_ids(job.train, job.attributes), TRAINING_IMAGES, job.generator)
+    """Refit the head on all validation images, with more weight on whichever groups do worst."""
 
-    def descent(images: Images) -> Iterator[Gradient]:
-        weights = balancing_weights(group_ids(images, job.attributes))
-        while True:
-            batch = images[torch.multinomial(weights, options.batch_size, True, generator=job.generator)]
-            yield network.gradient(batch_mean(batch, network.cross_entropy))
+    def fit(images: Images, penalty: float, caution: float) -> None:
+        features, groups = job.original.outputs(images).features, group_ids(images, job.attributes)
+        weight, bias = worst_group_logistic(features, images.labels, groups, job.model.class_count, penalty, caution)
+        job.model.linear_head.assign(weight, bias)
 
-    def fit(val: Images, lr: float) -> None:
-        steps = Stepper(lr, options.steps, schedule="cosine").descend(network.parameters, descent(val + train))
-        with suppress(Diverged):
-            list(track(steps, "Rebalancing", options.steps))
-            return
-        job.reset()
-
-    rate = 3e-5 if job.model.is_transformer else 3e-4
-    return cross_fit(job, network.predict, grid(lr=given_or(options.lr, rate)), fit, folds=2)
+    settings = grid(
+        penalty=given_or(options.penalty, 0.003, 0.03, 0.1, 0.3), caution=given_or(options.caution, 0, 2, 4)
+    )
+    return cross_fit(job, job.predict_by_head, settings, fit)

@@ -62,7 +62,7 @@ def run_method(
         missed.append("The weights stopped being finite, so they were rolled back to the original's.")
     seconds = time.perf_counter() - start
     earlier = joined.stored.record
-    fields = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
+    fields: dict[str, Any] = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
     fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed}
     fields |= {"forgotten_classes": [joined.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}

@@ -9,7 +9,7 @@ Figures = dict[str, Any]
 
 REMEMBERED_ABOVE = 10.0
 # Points that two retrained models may differ by, on top of sampling error.
-ATTACK_ALLOWANCE = 10.0
+ATTACK_ALLOWANCES = {"rebias": 5.0, "prototype": 10.0, "probe": 10.0, "relearn": 10.0}
 DAMAGE_ALLOWANCE = 5.0
 AUC_ALLOWANCE = 0.1
 # How close to the control's mean an attack mean must come to count as hidden.
@@ -48,7 +48,7 @@ def verdict(
 
 def _beats_retrained(model: Figures, retrained: Figures) -> str | None:
     ours, theirs = model["recovery"], retrained["recovery"]
-    excess, attack = max((_excess(ours, theirs, attack, ATTACK_ALLOWANCE), attack) for attack in ATTACKS)
+    excess, attack = max((_excess(ours, theirs, attack, ATTACK_ALLOWANCES[attack]), attack) for attack in ATTACKS)
     if excess <= 0:
         if _excess(ours, theirs, "rebias_auc", AUC_ALLOWANCE) <= 0:
             return None

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 LASSO_ITERATIONS = 150
+REWEIGHTED_ITERATIONS = (25, 8, 8, 8, 8)
 
 
 def standardiser(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,3 +41,31 @@ def lasso_logistic(
         previous, head = head, moved.sign() * (moved.abs() - shrink).clamp(min=0)
         ahead = head + iteration / (iteration + 3) * (head - previous)
     return head[..., :-1], head[..., -1]
+
+
+def worst_group_logistic(
+    features: Tensor, labels: Tensor, groups: Tensor, class_count: int, penalty: float, caution: float
+) -> tuple[Tensor, Tensor]:
+    """L2 logistic regression, refitted a few times with weight shifted to the groups whose loss is highest."""
+    mean, spread = standardiser(features)
+    # A feature that is nearly always 0 would otherwise be blown up.
+    spread = spread + 0.05 * features.std()
+    design, sizes = F.pad((features - mean) / spread, (0, 1), value=1.0), groups.bincount()
+    head, priority = torch.zeros(class_count, design.shape[1], requires_grad=True), torch.zeros(len(sizes))
+
+    def group_losses() -> Tensor:
+        losses = F.cross_entropy(design @ head.T, labels, reduction="none")
+        return torch.zeros(len(sizes)).index_add(0, groups, losses) / sizes
+
+    def objective() -> Tensor:
+        loss = priority.softmax(0) @ group_losses() + penalty * head[:, :-1].square().sum()
+        head.grad = torch.autograd.grad(loss, head)[0]
+        return loss.detach()
+
+    for iterations in REWEIGHTED_ITERATIONS:
+        torch.optim.LBFGS([head], max_iter=iterations, line_search_fn="strong_wolfe").step(objective)
+        excess = group_losses().detach() + caution / sizes.sqrt()
+        # The bound keeps one hopeless group from taking all the weight.
+        priority += 2 * (excess - excess.mean()).clamp(-0.25, 0.25)
+    weight = head.detach()[:, :-1] / spread
+    return weight, head.detach()[:, -1] - weight @ mean
