@@ -42,8 +42,9 @@ def main(
                 isolated(method_seconds, model, each, name, method) for each in (data, larger)
             )
             print(
-                f"{method}: {seconds / retraining:.3f} of retraining, {peak:.0f} MiB. With ten times the retain images, "
-                f"{more_seconds / seconds:.2f} times the time and {more_peak / peak:.2f} times the memory.",
+                f"{method}: {seconds / retraining:.3f} of retraining, {peak:.0f} MiB. "
+                f"With ten times the retain images, {more_seconds / seconds:.2f} times the time "
+                f"and {more_peak / peak:.2f} times the memory.",
                 flush=True,
             )
     for method in ("neggrad", "salun", "scrub") if steps else ():

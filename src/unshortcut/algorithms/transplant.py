@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.algorithms.registry import method
@@ -15,9 +16,11 @@ from unshortcut.options import bounded
 
 @dataclass(frozen=True)
 class TransplantOptions(StepOptions):
-    steps: int | None = bounded(120, least=1)
+    steps: int | None = bounded(150, least=1)
     batch_size: int = bounded(64, least=1)
     trials: int = bounded(2, least=1)
+    # The weight of the true label beside the original's output.
+    label_weight: float = bounded(0.5)
 
 
 @method("transplant", "debias", needs=("biased-rows",))
@@ -39,7 +42,9 @@ def transplant(job: Job, options: TransplantOptions) -> Outcome:
         for cue, draw in zip(job.cues, draws[:, batch.rows], strict=True):
             pasted = draw % 2 == 1
             inputs[pasted] = cue.paste(inputs[pasted], draw[pasted] // 2)
-        return divergence(job.original(batch).logits, job.model(inputs, fast=True).logits)
+        logits = job.model(inputs, fast=True).logits
+        fit = F.cross_entropy(logits, batch.targets, reduction="none")
+        return divergence(job.original(batch).logits, logits) + options.label_weight * fit
 
     def descent() -> Iterator[Gradient]:
         for batch in job.batches(plain, options.batch_size):

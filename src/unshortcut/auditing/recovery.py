@@ -60,7 +60,7 @@ def recovery(subject: Subject) -> dict[str, Any]:
     taught = _shots(known, PROBE_SHOTS, subject.generator())
     present, labels = taught.labels.unique(return_inverse=True)
     probed = ridge_scores(subject.outputs(taught).features, labels, outputs.features)
-    probe = found(lambda target: _margin(probed, present.tolist().index(target))) if len(present) > 1 else []
+    probe = found(lambda target: _margin(probed, present.tolist().index(target))) if len(present) > 1 else np.empty(0)
     curve: dict[int, Estimate | None] = {0: percentage(rebias)}
     for step, logits in _relearn(subject, _shots(known, SHOTS, subject.generator()), scored).items():
         curve[step] = percentage(found(lambda target, z=logits: _margin(z, target)))  # type: ignore[misc]

@@ -142,7 +142,7 @@ class Classifier:
         self._layout = layout
         for module in self.module.modules():
             if isinstance(module, nn.Conv2d):
-                module.to(memory_format=layout)  # type: ignore[call-overload]
+                module.to(memory_format=layout)
 
 
 def is_close(ours: Tensor, theirs: Tensor) -> bool:
