@@ -122,12 +122,21 @@ def test_fmd_uses_true_pairs_where_there_are_some(biased, update):
         ({"method": "fmd", "options": {"update": "swap"}}, "needs counterfactual pairs"),
         ({"forget": "attribute=7"}, "matches no row"),
         ({"forget": "split=train"}, "matches every row"),
+        ({"method": "transplant"}, "needs a small mark.*dfr"),
         ({"method": "cupid"}, "not for debias"),
     ],
 )
 def test_refusals(biased, arguments, message):
     with pytest.raises(InputError, match=message):
         unshortcut.debias(biased, DATA, "attribute", **arguments)
+
+
+@pytest.mark.parametrize("method", ["dfr", "rebalance"])
+def test_a_class_that_validation_lacks_is_not_lost(biased, method):
+    inputs, labels, attribute = DATA["val"].tensors
+    val = TensorDataset(inputs[labels == 0], labels[labels == 0], attribute[labels == 0])
+    model = unshortcut.debias(biased, DATA | {"val": val}, "attribute", method=method).model.cpu()
+    assert (model(inputs[labels == 1]).argmax(1) == 1).float().mean() > 0.5
 
 
 def test_afr_weights_favour_mistakes_and_small_classes():

@@ -16,7 +16,9 @@ from unshortcut.algorithms.registry import METHODS, method
 
 TRAIN, TEST = patterns(40, 0), patterns(40, 1)
 ONLY_CLASS = TensorDataset(*TRAIN[:40])
-WITH_ATTRIBUTE = TensorDataset(*TRAIN.tensors, (TRAIN.tensors[1] == 0) ^ (torch.arange(160) % 5 == 0))
+MARKED = (TRAIN.tensors[1] == 0) ^ (torch.arange(160) % 5 == 0)
+CORNER = MARKED[:, None, None, None] & (torch.arange(16) < 3) & (torch.arange(16) < 3)[:, None]
+WITH_ATTRIBUTE = TensorDataset(TRAIN.tensors[0].masked_fill(CORNER, 5), TRAIN.tensors[1], MARKED)
 FORGETTING = [name for name, each in METHODS.items() if "forget" in each.jobs]
 SHORT = {"steps": 2, "trials": 1, "epochs": 1, "fits": 2, "candidates": "dfr,leace", "anchor_steps": 1}
 
@@ -89,6 +91,23 @@ def test_a_huge_rate_misses_the_goal_and_stays_finite(plain, rate):
     result = forget(plain, "neggrad", lr=rate)
     assert not result.goal_met
     assert result.model.cpu()(TEST.tensors[0]).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["neggrad", "anchored"])
+def test_a_wrecked_model_misses_the_goal_even_from_the_class_alone(plain, name):
+    assert not forget(plain, name, ONLY_CLASS, lr=1000).goal_met
+
+
+def test_retraining_is_refused_when_it_would_lose_a_class(plain):
+    with pytest.raises(InputError, match="every class"):
+        forget(plain, "retrain", TensorDataset(*TRAIN[:120]))
+
+
+def test_two_classes_work_without_a_bias_and_are_called_trivial():
+    pair = patterns(40, 0, classes=2)
+    result = unshortcut.forget(trained(lambda: nn.Sequential(Plain(8), nn.Linear(8, 2, bias=False)), pair), pair, 0)
+    assert accuracy(result.model.cpu(), pair, [0]) <= 10
+    assert any("trivial" in note for note in result.record["notes"])
 
 
 def test_missing_retain_data_names_the_methods_that_would_do(plain):

@@ -1,7 +1,7 @@
 """Our own method. docs/anchored.md draws it and gives its limits."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import torch
@@ -21,6 +21,7 @@ from unshortcut.progress import track
 
 PROBE_RATE = 1e-3
 MIN_STRENGTH = 1 / 64
+MIN_PROGRESS = 0.05
 # How much more an error counts where the remaining classes' logits see it.
 LOGIT_WEIGHT = 0.3
 
@@ -69,9 +70,10 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         job.reset()
         job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
         return Outcome(job.goal.check(network.predict))
-    if options.lr is not None and (check := job.goal.check(network.predict)).figures.get("forget_accuracy", 100) > 50:
+    if rate is not None and _stayed_put(network, forget[:16], features[:16], targets[:16]):
         # Rewriting the head would pass off features that never moved as forgotten.
-        return Outcome(check)
+        reason = "The class is still there: its features barely moved. Raise lr or pace."
+        return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
     _retire_outputs(job)
     check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
     if strength < 1:
@@ -80,6 +82,11 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
             "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
         )
     return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength})
+
+
+@torch.no_grad()
+def _stayed_put(network: Network, images: Images, before: Tensor, targets: Tensor) -> bool:
+    return bool((network(images).features - before).norm() < MIN_PROGRESS * (targets - before).norm())
 
 
 def _drift_test(job: Job, network: Network, forget: Images) -> Callable[[], bool]:
@@ -125,15 +132,15 @@ def _move(
     targets: Tensor,
     anchors: Anchors,
     options: AnchoredOptions,
-) -> float:
-    """Train the last stage's weights towards the targets, and return the rate."""
+) -> float | None:
+    """Train the last stage's weights towards the targets, and return the rate if there are any."""
     head = job.model.linear_head
     trainable = {id(parameter) for parameter in network.parameters} - {id(layer.weight) for layer in head.layers}
     layers = [layer for layer in job.model.module.modules() if isinstance(layer, WEIGHT_LAYERS)]
     weights: list[Tensor] = [layer.weight for layer in layers if id(layer.weight) in trainable]
     if not weights:
         job.notes.add("The model has no layer before its head to train, so only the head was changed.")
-        return 0.0
+        return None
     scales = [weight.detach().square().mean().sqrt().item() for weight in weights]
     unit = (features - anchors.features.mean(0)).square().mean().clamp(min=1e-12)
     distance = _distance(head.weight.detach()[job.remaining], anchors.features, unit)
@@ -142,18 +149,18 @@ def _move(
 
     def gradients() -> Iterator[Gradient]:
         for batch in job.batches(forget, options.batch_size):
-            held = torch.randperm(len(anchors.labels), generator=job.generator)[: len(batch)]
-            partner = torch.zeros_like(place)
-            partner[batch.rows] = held[torch.arange(len(batch)) % len(held)]
+            # Each image brings its share of a batch of anchors, so that all pass through the stage together.
+            each = max(1, options.batch_size // len(batch))
+            order = torch.randperm(len(anchors.labels), generator=job.generator)
+            partners = torch.zeros(forget.total_rows, each, dtype=torch.long)
+            partners[batch.rows] = order[torch.arange(len(batch) * each) % len(order)].view(-1, each)
 
-            def loss(mine: Images, partner: Tensor = partner) -> Tensor:
-                # Each image brings one anchor, so that both pass through the stage as one batch.
-                held = partner[mine.rows]
+            def loss(mine: Images, partners: Tensor = partners) -> Tensor:
+                held = partners[mine.rows].flatten()
                 both = torch.cat([network.activations(mine), anchors.activations[held]])
-                moved, kept = network.cut.after(both, fast=True).features.split(len(mine))
-                return distance(moved - targets[place[mine.rows]]) + options.hold * distance(
-                    kept - anchors.features[held]
-                )
+                moved, kept = network.cut.after(both, fast=True).features.split([len(mine), len(held)])
+                drifted = distance(kept - anchors.features[held]).view(len(mine), -1).mean(1)
+                return distance(moved - targets[place[mine.rows]]) + options.hold * drifted
 
             yield gradient(batch_mean(batch, loss), weights)
 

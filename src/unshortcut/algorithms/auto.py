@@ -30,9 +30,8 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
     best: tuple[str, Outcome, dict[str, Any]] | None = None
     job.goal.prepare(job.original.predict)
     for candidate in track(candidates, "Trying methods"):
-        lacking = candidate.lacking(offered)
-        if lacking or (candidate.name == "transplant" and not job.cues):
-            skipped[candidate.name] = f"needs {' and '.join(lacking) or 'a small cue, and none was found'}"
+        if lacking := candidate.lacking(offered):
+            skipped[candidate.name] = f"needs {' and '.join(lacking)}"
             continue
         job.reset()
         settings: Any = build_options(candidate.options, _CANDIDATE_OPTIONS.get(candidate.name), candidate.name)

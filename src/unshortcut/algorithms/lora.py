@@ -25,6 +25,8 @@ def lora(job: Job, options: LoraOptions) -> Outcome:
     import peft
 
     network = Network(job.model, options.layers)
+    if not _adaptable_layers(job, network):
+        network = Network(job.model)
     targets = _adaptable_layers(job, network)
     if not targets:
         raise InputError("The method lora needs a linear or convolutional layer besides the head.")

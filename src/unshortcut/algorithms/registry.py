@@ -9,13 +9,14 @@ from unshortcut.engine.job import Job, JobKind
 from unshortcut.engine.search import StepOptions, search_depths
 from unshortcut.errors import InputError, unknown
 
-Need = Literal["retain", "attributes", "biased-rows", "every-class", "head", "head-bias"]
+Need = Literal["retain", "attributes", "biased-rows", "cue", "every-class", "head", "head-bias"]
 Run = TypeVar("Run", bound=Callable[[Job, Any], Outcome])
 
 NEEDS: dict[Need, str] = {
     "retain": "images of the classes that stay",
     "attributes": "an attribute column (--attribute)",
     "biased-rows": "the biased rows (--forget or --attribute)",
+    "cue": "a small mark that the biased rows share, and none was found",
     "every-class": "images of every class of the model",
     "head": "a model that ends in a linear layer",
     "head-bias": "a model that ends in a linear layer with a bias",
@@ -80,6 +81,7 @@ def offered_by(job: Job) -> set[Need]:
         "retain": len(job.retain),
         "attributes": job.attributes,
         "biased-rows": len(job.forget),
+        "cue": job.cues,
         "every-class": len(covered) == job.model.class_count,
         "head": head,
         "head-bias": head and head.has_bias,

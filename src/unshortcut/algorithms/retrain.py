@@ -18,7 +18,7 @@ class RetrainOptions:
     augment: bool | None = None
 
 
-@method("retrain", "forget", "debias", needs=("retain", "biased-rows"))
+@method("retrain", "forget", "debias", needs=("retain", "biased-rows", "every-class"))
 def retrain(job: Job, options: RetrainOptions) -> Outcome:
     """Train again without the rows to forget. The reference for every other method."""
     network = job.network()

@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -23,17 +23,15 @@ class TransplantOptions(StepOptions):
     label_weight: float = bounded(0.5)
 
 
-@method("transplant", "debias", needs=("biased-rows",))
+@method("transplant", "debias", needs=("biased-rows", "cue"))
 def transplant(job: Job, options: TransplantOptions) -> Outcome:
     """Find the cue, paste it on other images, and teach the model that it changes nothing."""
     network = job.network(options.layers)
     plain = job.train
     for cue in job.cues:
         plain = plain[~cue.carried_by(plain)]
-    if not job.cues or not len(plain):
-        job.goal.prepare(job.original.predict)
-        reason = "No small cue that the biased rows share was found, so nothing changed. Try another method."
-        return Outcome(replace(job.goal.check(job.original.predict), missed=[reason]))
+    # Several cues may cover every row between them.
+    plain = plain if len(plain) else job.train
     # For each cue and row: an odd draw pastes the cue, and the rest of the draw picks the donor.
     draws = torch.zeros(len(job.cues), plain.total_rows, dtype=torch.long)
 

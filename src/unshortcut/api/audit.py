@@ -60,6 +60,8 @@ def audit(
         hints = ModelHints(arch, labels, size, preprocess)
         joined = {role: session.join(load_model(source, hints, session.notes)) for role, source in sources.items()}
         subjects = subjects_of(session, joined, names, columns, seed)
+        if conditions and not len(subjects["model"].train):
+            raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")
         if conditions:
             split_by_filter(subjects["model"].train.table, conditions)
         data_hash = session.listing.verify()

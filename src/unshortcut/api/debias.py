@@ -51,16 +51,15 @@ def debias(
         label_map=label_map,
     )
     conditions = None if forget is None else parse_filter(forget)
-    table = session.listing.table
-    if conditions:
-        split_by_filter(table[table["split"] == "train"], conditions)
     columns = _columns(session, as_names(attributes), conditions)
     with repeatable(seed, session.device):
         joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
         images = joined.images - joined.images.of_classes(joined.forgotten_earlier)
         if len(images.in_split("train").labels.unique()) < 2:
             raise InputError("Debiasing needs train images of two classes or more. Add the other classes to DATA.")
-        if conditions is None and columns:
+        if conditions:
+            split_by_filter(images.in_split("train").table, conditions)
+        elif columns:
             conditions = most_telling_group(images.in_split("train"), columns)
             session.notes.add(f"Took {format_filter(conditions)} as the biased rows. Name others with --forget.")
         described = {

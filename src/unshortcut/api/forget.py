@@ -50,8 +50,10 @@ def forget(
     with repeatable(seed, session.device):
         joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
         targets = _targets(session, joined, as_names(classes))
-        if method is None and joined.model.head is None:
-            session.notes.add(f"The model does not end in a linear layer, so {FALLBACK_METHOD} was used.")
+        head, remaining = joined.model.head, joined.model.class_count - len({*targets, *joined.forgotten_earlier})
+        # Without a bias, the mean of one remaining row would tie with it.
+        if method is None and (head is None or (remaining == 1 and not head.has_bias)):
+            session.notes.add(f"The model's last layer does not suit {DEFAULT_METHOD}, so {FALLBACK_METHOD} was used.")
             chosen = find_method(FALLBACK_METHOD, "forget")
             settings = build_options(chosen.options, options, chosen.name)
 

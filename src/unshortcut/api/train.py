@@ -1,3 +1,4 @@
+import math
 import time
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from unshortcut.api.result import Result, finish
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.datasets.filters import format_filter, parse_filter, split_by_filter
 from unshortcut.datasets.labels import LabelMap
-from unshortcut.engine.training import Recipe, fit
+from unshortcut.engine.training import Recipe, Training, fit
 from unshortcut.errors import InputError
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
@@ -84,11 +85,21 @@ def train(
         training = fit(joined.model, rows.in_split("train"), rows.in_split("val"), recipe, seed, columns)
         seconds = time.perf_counter() - start
     described = describe(recipe, joined.model, filters)
-    missed = ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."] * training.diverged
+    missed = _missed(training, joined.model.class_count)
     fields = {"job": "train", "method": "train", "options": described, "seed": seed, "seconds": seconds}
     fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
     fields |= {"forgotten_classes": [joined.classes.name(index) for index in classes]}
     return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}})
+
+
+def _missed(training: Training, class_count: int) -> list[str]:
+    if training.diverged:
+        return ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."]
+    last = [p for p in training.curves if p["split"] == "train" and p["epoch"] == training.curves[-1]["epoch"]]
+    loss = sum(point["loss"] * point["count"] for point in last) / sum(point["count"] for point in last)
+    if loss > 3 * math.log(class_count):
+        return [f"The last epoch's loss, {loss:.3g}, is far worse than guessing. Lower --lr."]
+    return []
 
 
 def _exclusions(joined: Joined, without: list[str]) -> tuple[list[int], list[str]]:

@@ -22,9 +22,12 @@ from unshortcut.models.stored import weights_hash
 def train_and_val(images: Images, columns: list[str], generator: torch.Generator) -> tuple[Images, Images, bool]:
     """The two splits, and whether validation had to be held out of train."""
     train, val = images.in_split("train"), images.in_split("val")
-    if len(val):
-        return train, val, False
-    return *hold_out(train, group_ids(train, columns), generator), True
+    if not len(val):
+        return *hold_out(train, group_ids(train, columns), generator), True
+    # A class that validation lacks could be lost unnoticed.
+    unwatched = train - train.of_classes(val.labels.unique().tolist())
+    borrowed = hold_out(unwatched, group_ids(unwatched, columns), generator)[1] if len(unwatched) else unwatched
+    return train - borrowed, val + borrowed, False
 
 
 def retrainer(
@@ -55,6 +58,9 @@ def run_method(
     start = time.perf_counter()
     job = make_job()
     method.require(job.kind, offered_by(job))
+    checked = len(set(job.train.labels.tolist()) - set(job.gone))
+    if 0 < checked < len(job.remaining):
+        job.notes.add(f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.")
     outcome = method.run(job, options)
     missed = list(outcome.check.missed)
     if not job.model.is_finite():

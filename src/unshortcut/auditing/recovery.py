@@ -129,8 +129,11 @@ def _prototype_similarities(subject: Subject, examples: Images, features: Tensor
 def _relearn(subject: Subject, few: Images, scored: Images) -> dict[int, Tensor]:
     """Fine-tune a copy on a few images per class, and return its logits at the checkpoints."""
     model = subject.model.copy()
-    if model.head and model.head.has_bias:
-        model.head.assign(model.head.weight, model.head.bias.clamp(min=-100))
+    if model.head and subject.is_retained(few).any():
+        # Fifteen small steps cannot undo a lowered bias, but whoever holds the weights can.
+        bias = model.head.bias.detach().clone()
+        bias[subject.classes] = bias[subject.classes].clamp(min=bias[few[subject.is_retained(few)].labels].median())
+        model.head.assign(model.head.weight, bias)
     network = Network(model, fast=False)
     # The rate that suits a convolutional network wrecks a transformer, which would pass for forgetting.
     stepper = Stepper(2e-5 if model.is_transformer else 2e-4, RELEARN_CHECKPOINTS[-1], weight_decay=0.01)

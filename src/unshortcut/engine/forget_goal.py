@@ -16,6 +16,7 @@ CLEAN_DAMAGE = 1.5
 FORGET_IMAGES = 64
 RETAIN_IMAGES = 192
 STAND_INS = 48
+WRECKED_RATIO = 50
 
 
 class ForgetGoal:
@@ -70,7 +71,11 @@ class ForgetGoal:
                 )
         else:
             damage = figures["drift"] = drift(self._before, logits, self._gone)
-            collapsed = False
+            # Drift cannot tell damage from forgetting, but outputs that explode or freeze are plain.
+            ratio = _spread(logits) / max(_spread(self._before), 1e-12)
+            collapsed = len(logits) > 1 and not 1 / WRECKED_RATIO < ratio < WRECKED_RATIO
+            if collapsed:
+                missed.append("The model's outputs exploded or stopped depending on the image. Lower lr.")
         clean = damage <= (CLEAN_DAMAGE if self.checks_retain else CLEAN_DRIFT)
         # One stubborn image is not worth much damage, but a few on validation are more on test.
         score = -damage - remembered - 3 * max(remembered - 2, 0)
@@ -90,6 +95,10 @@ def _topped_up(val: Images, train: Images, count: int, generator: torch.Generato
     chosen += unseen.sample_each(unseen.labels, count // 4, generator)
     rest = train - chosen
     return chosen + rest.sample_evenly(rest.labels, max(count - len(chosen), 0), generator)
+
+
+def _spread(logits: Tensor) -> float:
+    return logits.double().std(0, correction=0).mean().item()
 
 
 def _accuracy(logits: Tensor, labels: Tensor) -> float:

@@ -17,6 +17,7 @@ from unshortcut.progress import Notes
 
 MAX_ACCURACY_DROP = 10.0
 MIN_GROUP_SIZE = 5
+WORST_IMAGES = 30
 SCORED_IMAGES = 1200
 
 
@@ -54,7 +55,7 @@ class GroupGoal:
     def prepare(self, predict: Predict) -> None:
         if self._before is None:
             accuracy, by_group = self._measure(self.logits(predict))
-            worst, size = by_group.min().item(), len(self._groups[int(by_group.argmin())])
+            worst, size = self._worst(by_group)
             # The best of many candidates gains about one standard error by luck alone.
             self._before = accuracy, worst, max(1.0, math.sqrt(worst * (100 - worst) / size))
 
@@ -74,7 +75,7 @@ class GroupGoal:
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
         old_accuracy, old_worst, least_gain = self._before
         accuracy, by_group = self._measure(logits)
-        worst, mean = by_group.min().item(), by_group.mean().item()
+        worst, mean = self._worst(by_group)[0], by_group.mean().item()
         collapsed = old_accuracy - accuracy > MAX_ACCURACY_DROP
         missed = []
         if worst < old_worst + least_gain:
@@ -98,6 +99,13 @@ class GroupGoal:
         accuracy = (correct[: len(self._weights)] * self._weights).sum().item()
         return accuracy, torch.stack([correct[members].mean() for members in self._groups])
 
+    def _worst(self, by_group: Tensor) -> tuple[float, int]:
+        """Accuracy and size of the worst group, joined by the next worst while it is too small to judge."""
+        accuracies, order = by_group.sort(stable=True)
+        sizes = torch.tensor([len(members) for members in self._groups])[order]
+        taken = sizes * (sizes.cumsum(0) - sizes < min(WORST_IMAGES, len(self._labels) / 8))
+        return (accuracies @ taken.double() / taken.sum()).item(), int(taken.sum())
+
     @staticmethod
     def _frame(images: Images, columns: Sequence[str]) -> pd.DataFrame:
         return images.table[list(columns)].assign(label=images.labels.numpy())
@@ -118,6 +126,9 @@ class GroupGoal:
         if large and len(large) < possible:
             notes.add(
                 f"{possible - len(large)} of {possible} groups have fewer than {MIN_GROUP_SIZE} validation "
-                "images and could not be checked."
+                "images and could not be checked one by one."
             )
-        return large or groups
+        small = [members for members in groups if len(members) < MIN_GROUP_SIZE]
+        # The rare groups are usually the harmed ones, so together they count as one.
+        pooled = [torch.cat(small)] if sum(map(len, small)) >= MIN_GROUP_SIZE else []
+        return large + pooled if large else groups

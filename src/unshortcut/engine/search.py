@@ -89,7 +89,7 @@ def tune(
     job.goal.prepare(network.predict)
     start, random_state = job.model.snapshot(), job.generator.get_state()
     fixed_steps = options.steps
-    if fixed_steps is None and options.epochs:
+    if options.epochs:
         fixed_steps = math.ceil(options.epochs * math.ceil(len(job.forget) / options.batch_size))
     rate = options.lr if options.lr is not None else rate_scale * _first_rate(job, options)
     too_low = too_high = 0.0

@@ -16,6 +16,7 @@ from unshortcut.progress import track
 Setting = dict[str, Any]
 
 FITTED_IMAGES = 8000
+FILL_IN_IMAGES = 8
 
 
 def grid(**choices: Sequence[Any]) -> list[Setting]:
@@ -63,8 +64,9 @@ def cross_fit(
 
     def refit(images: Images, setting: Setting) -> None:
         job.reset()
-        if len(images):
-            fit(images, **setting)
+        # A head fitted without a class would never predict it, so training images fill in.
+        absent = job.train - job.train.of_classes(images.labels.unique().tolist())
+        fit(images + absent.sample_each(absent.labels, FILL_IN_IMAGES, job.generator), **setting)
 
     checks = []
     for setting in track(settings, "Trying settings"):
