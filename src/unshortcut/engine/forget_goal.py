@@ -1,6 +1,7 @@
 """The goal of `forget`: the classes are no longer predicted, and the others are unharmed."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
@@ -16,6 +17,8 @@ CLEAN_DAMAGE = 1.5
 FORGET_IMAGES = 64
 RETAIN_IMAGES = 192
 STAND_INS = 48
+# How far the class's logit should trail the winner's.
+MARGIN = 1.5
 WRECKED_RATIO = 50
 
 
@@ -79,7 +82,13 @@ class ForgetGoal:
         clean = damage <= (CLEAN_DAMAGE if self.checks_retain else CLEAN_DRIFT)
         # One stubborn image is not worth much damage, but a few on validation are more on test.
         score = -damage - remembered - 3 * max(remembered - 2, 0)
-        return Check(score, figures, missed, remembered <= 1, clean, collapsed)
+        finished = remembered <= 1
+        if not self.checks_retain:
+            # With nothing to hold it back, a search stops at the very edge, where unusual images still get through.
+            boosted = forget_logits + MARGIN * F.one_hot(self.forget.labels, forget_logits.shape[1])
+            near = _accuracy(boosted, self.forget.labels)
+            score, finished = score - near, finished and near <= LIMIT
+        return Check(score, figures, missed, finished, clean, collapsed)
 
     def _confidence(self, logits: Tensor) -> float:
         return 100 * logits.softmax(1).gather(1, self.retain.labels[:, None]).mean().item()
