@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import timm
 import torch
@@ -65,3 +67,18 @@ def test_a_model_whose_logits_are_not_linear_has_no_head():
 def test_a_wrong_input_size_is_named():
     with pytest.raises(InputError, match=r"cannot run on an input of shape \(3, 20, 20\)"):
         adapt(ARCHITECTURES["transformer"](), 20)
+
+
+@pytest.mark.parametrize(("size", "precision"), [(1, torch.float32), (2, torch.bfloat16)])
+def test_fast_gradients_are_right_where_a_map_shrinks_to_one_pixel(size, precision, monkeypatch):
+    monkeypatch.setattr("unshortcut.models.classifier.has_bfloat16", lambda device: True)
+    torch.manual_seed(0)
+    conv, inputs = nn.Conv2d(32, 32, 3, stride=2, padding=1), torch.randn(8, 32, size, size)
+    module = nn.Sequential(conv, nn.Flatten(), nn.Linear(32, 4))
+    exact = copy.deepcopy(module).double()
+    exact(inputs.double()).square().sum().backward()
+    model, precisions = Classifier(module, inputs[:2]), []
+    with conv.register_forward_hook(lambda _, args, output: precisions.append(output.dtype)):
+        model(inputs, fast=True).logits.square().sum().backward()
+    assert precisions == [precision]
+    assert (conv.weight.grad - exact[0].weight.grad).norm() < 0.03 * exact[0].weight.grad.norm()

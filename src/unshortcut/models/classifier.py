@@ -34,6 +34,7 @@ class Classifier:
         self.module = module.to(self.device).float().eval().requires_grad_(True)
         self.head: Head | None = None
         self._layout = torch.contiguous_format
+        self._allows_bfloat16 = True
         try:
             with torch.no_grad(), self._recording_calls() as calls:
                 logits = self(example).logits
@@ -51,7 +52,9 @@ class Classifier:
             raise InputError("The model's logits are not finite. Use a checkpoint from before it diverged.")
         self.class_count = logits.shape[1]
         # Every module in the order of its first call, parents before their children.
-        self.calls = Counter(calls)
+        self.calls = Counter(module for module, _ in calls)
+        # On a CPU, torch's bfloat16 weight gradient of such a convolution is uninitialised memory.
+        self._allows_bfloat16 = self.device.type != "cpu" or not any(_convolves_one_pixel(*call) for call in calls)
         self._find_head(logits)
         self._try_channels_last()
 
@@ -61,7 +64,7 @@ class Classifier:
         with ExitStack() as stack:
             for layer in self.head.layers if self.head else ():
                 stack.enter_context(layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
-            use_bfloat16 = fast and has_bfloat16(self.device)
+            use_bfloat16 = fast and self._allows_bfloat16 and has_bfloat16(self.device)
             stack.enter_context(torch.autocast(self.device.type, torch.bfloat16, enabled=use_bfloat16))
             logits = _logits_of(self.module(self.laid_out(inputs)))
         features = torch.cat([each.flatten(1) for each in seen], dim=1) if seen else logits
@@ -107,11 +110,11 @@ class Classifier:
         return self.module.eval().requires_grad_(True)
 
     @contextmanager
-    def _recording_calls(self) -> Iterator[list[nn.Module]]:
-        calls: list[nn.Module] = []
+    def _recording_calls(self) -> Iterator[list[tuple[nn.Module, tuple[Any, ...]]]]:
+        calls: list[tuple[nn.Module, tuple[Any, ...]]] = []
         with ExitStack() as stack:
             for module in self.module.modules():
-                stack.enter_context(module.register_forward_pre_hook(lambda called, _: calls.append(called)))
+                stack.enter_context(module.register_forward_pre_hook(lambda *call: calls.append(call)))
             yield calls
 
     @torch.no_grad()
@@ -163,6 +166,13 @@ def reinitialise(module: nn.Module) -> nn.Module:
             else:
                 nn.init.constant_(parameter, parameter.mean().item())
     return fresh
+
+
+def _convolves_one_pixel(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """Whether a strided or wide kernel meets a map that is one pixel across."""
+    if not isinstance(module, nn.Conv2d) or not args or min(args[0].shape[-2:]) > 1:
+        return False
+    return max(module.kernel_size) > 3 or (max(module.kernel_size) > 1 and max(module.stride) > 1)
 
 
 def _logits_of(output: Any) -> Tensor:
