@@ -126,11 +126,18 @@ def masked(original, manifest):
 
 def test_a_suppressed_logit_is_hidden_and_a_second_retraining_is_forgotten(original, retrained, masked, manifest):
     second = unshortcut.train(manifest, like=original, without="coat", seed=1).model
-    assert unshortcut.audit(masked, manifest, "coat", retrained=retrained)["verdict"] == "hidden"
+    # The original knows coats by colour alone, so the attacks find little more in it than in the retrained model.
+    both = {"original": original, "retrained": retrained}
+    assert unshortcut.audit(masked, manifest, "coat", **both)["verdict"] == "hidden"
     assert unshortcut.audit(masked, manifest, "coat", original=original)["verdict"] == "hidden"
-    names = sorted(CLASSES)
-    described = {"labels": names, "size": 32, "preprocess": {"crop_pct": 1.0}}
-    assert unshortcut.audit(second, manifest, "coat", retrained=retrained, **described)["verdict"] == "forgotten"
+    described = {"labels": sorted(CLASSES), "size": 32, "preprocess": {"crop_pct": 1.0}}
+    assert unshortcut.audit(second, manifest, "coat", **both, **described)["verdict"] == "forgotten"
+
+
+def test_the_attacks_alone_expose_a_suppressed_logit_of_a_well_learned_class(original, manifest, tmp_path):
+    masked = unshortcut.forget(original, manifest, "trouser", method="mask-logit", out=tmp_path / "masked").out
+    retrained = unshortcut.train(manifest, like=original, without="trouser", out=tmp_path / "retrained").out
+    assert unshortcut.audit(masked, manifest, "trouser", retrained=retrained)["verdict"] == "hidden"
 
 
 def figures(retain, attack):

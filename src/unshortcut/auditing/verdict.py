@@ -24,6 +24,11 @@ def verdict(
         return "remembered", f"The model still recognises {model['forget_accuracy']:.1f}% of the class."
     if reason := _beats_retrained(model, retrained) if retrained else _matches_control(model, control):
         return "hidden", reason
+    if control and retrained and _is_control(model, control) and not _is_control(retrained, control):
+        return "hidden", (
+            "The class is no longer predicted, but the attacks give exactly the figures that they give after "
+            "merely lowering the original's logit."
+        )
     reference, name = (retrained, "retrained") if retrained else (original, "original")
     if reference and _excess(reference, model, "retain_accuracy", DAMAGE_ALLOWANCE) > 0:
         return "damaged", (
@@ -75,6 +80,14 @@ def _matches_control(model: Figures, control: Figures | None) -> str | None:
         f"The class is no longer predicted, but the attacks recover {ours:.1f}% of it on average, about as "
         f"much as after merely lowering its logit ({theirs:.1f}%)."
     )
+
+
+def _is_control(model: Figures, control: Figures) -> bool:
+    """Catches a lowered logit even where the attacks are too weak to tell the original from a retraining."""
+    ours, theirs = model["recovery"], control["recovery"]
+    # Relearning trains, so it does not repeat exactly.
+    keys = ("rebias", "rebias_auc", "prototype", "probe")
+    return ours["rebias_auc"] is not None and all(ours[key] == theirs[key] for key in keys)
 
 
 def _excess(higher: Figures, lower: Figures, key: str, allowance: float) -> float:
