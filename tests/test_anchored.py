@@ -41,7 +41,8 @@ def test_the_features_move_and_the_other_classes_stay(model, data):
 
 def test_the_early_layers_are_untouched():
     model = trained(Plain, TRAIN)
-    assert changed(model, unshortcut.forget(model, TRAIN, 0).model) == {"hidden.weight", "out.weight", "out.bias"}
+    layers = {name.split(".")[0] for name in changed(model, unshortcut.forget(model, TRAIN, 0).model)}
+    assert layers == {"hidden", "out"}
 
 
 def test_a_rate_far_too_small_is_not_passed_off_as_forgetting():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unshortcut.algorithms.anchors import MAX_SYNTHETIC_CLASSES, Anchors, gather_anchors, unseen_classes
+from unshortcut.algorithms.pruning import prune, specialists
 from unshortcut.algorithms.registry import method
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Check, Outcome
@@ -32,7 +33,7 @@ class AnchoredOptions:
     lr: float | None = bounded(None)
     # How far one full step moves the features, as a share of the class's distance from the others.
     pace: float = bounded(1.2)
-    steps: int = bounded(24, least=1)
+    steps: int = bounded(20, least=1)
     batch_size: int = bounded(32, least=1)
     layers: float = bounded(0.25, above=0, most=1)
     forget_images: int = bounded(160, least=1)
@@ -43,6 +44,8 @@ class AnchoredOptions:
     gain: float = bounded(1.2)
     # The share of an image's difference from its class's mean that stays.
     keep: float = bounded(0.4)
+    # How many feature units are switched off, where 1 is a class's even share of them.
+    prune: float = bounded(1.0)
     # The weight of the anchors' drift.
     hold: float = bounded(2.0)
     anchors: int = bounded(80, least=1)
@@ -75,18 +78,34 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         reason = "The class is still there: its features barely moved. Raise lr or pace."
         return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
     _retire_outputs(job)
+    details = {"anchors": anchors.kind, "strength": 1.0, "pruned_units": 0}
+    if rate is not None and not is_blind:
+        units = specialists(features, anchors.features, options.prune * len(job.classes) / job.model.class_count)
+        if check := _prune_if_harmless(job, network, units, anchors, targets):
+            return Outcome(check, {"lr": rate}, details=details | {"pruned_units": int(units.sum())})
     check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
     if strength < 1:
         job.notes.add(
             f"To spare the other classes, {strength:.0%} of the change to the features was kept. The class's output "
             "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
         )
-    return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength})
+    return Outcome(check, {"lr": rate}, details=details | {"strength": strength})
 
 
 @torch.no_grad()
 def _stayed_put(network: Network, images: Images, before: Tensor, targets: Tensor) -> bool:
     return bool((network(images).features - before).norm() < MIN_PROGRESS * (targets - before).norm())
+
+
+def _prune_if_harmless(job: Job, network: Network, units: Tensor, anchors: Anchors, targets: Tensor) -> Check | None:
+    """The check after pruning, or None if the model was left as it was."""
+    unpruned = job.model.snapshot()
+    if not prune(network, units, anchors.activations[:8].float(), torch.cat([anchors.features, targets])):
+        return None
+    if (check := job.goal.check(network.predict)).collapsed:
+        job.model.restore(unpruned)
+        return None
+    return check
 
 
 def _drift_test(job: Job, network: Network, forget: Images) -> Callable[[], bool]:

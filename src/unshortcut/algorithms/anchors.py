@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from unshortcut.datasets.images import Images
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE, Gradient, Network, map_images
-from unshortcut.engine.stand_ins import disguised
+from unshortcut.engine.stand_ins import disguised, scrambled
 from unshortcut.engine.steps import Stepper
 from unshortcut.progress import track
 
@@ -64,18 +64,14 @@ def _activations(network: Network, images: Images) -> Tensor:
 
 
 def _synthetic_anchors(job: Job, network: Network, forget: Images, labels: Tensor, steps: int) -> Anchors:
-    """The class's own activations with their channels shuffled, then tuned until the model gives them `labels`."""
-    labels, count = labels.to(job.model.device), len(labels)
-    real = network.activations(forget[:count])
-    channel = -1 if job.model.is_transformer or real.ndim == 2 else 0
-    shuffled = [
-        real[index % len(real)].index_select(channel, order.to(real.device))
-        for index in range(count)
-        for order in [torch.randperm(real[0].shape[channel], generator=job.generator)]
-    ]
-    anchors = torch.stack(shuffled).float().requires_grad_()
+    """Activations of the class's images, scrambled, then tuned until the model gives them `labels`."""
+    labels, inputs = labels.to(job.model.device), forget[: len(labels)].inputs()
+    inputs = scrambled(inputs[torch.arange(len(labels)) % len(inputs)], job.generator)
+    real = torch.cat([network.cut.before(chunk, fast=True) for chunk in inputs.split(CHUNK_SIZE)])
+    anchors = real.float().clone().requires_grad_()
+    has_tokens = job.model.is_transformer or real.ndim == 2
     # A transformer's few huge channels would dominate a plain standard deviation.
-    spread = real.float().flatten(0, -2).std(0).median() if channel == -1 else real.float().std()
+    spread = real.float().flatten(0, -2).std(0).median() if has_tokens else real.float().std()
     stepper = Stepper(SYNTHESIS_RATE * spread.nan_to_num(1).item(), steps, betas=(0.5, 0.99))
     is_rectified = bool(real.min() >= 0)
     for _ in track(stepper.descend([anchors], _synthesis_gradients(network, anchors, labels)), "Making anchors", steps):

@@ -18,6 +18,16 @@ def disguised(images: Images, turn: int = 1) -> Images:
     return replace(images, edit=_disguise(turn))
 
 
+def scrambled(inputs: Tensor, generator: torch.Generator) -> Tensor:
+    """Upside down, rolled at random along every axis, and every other one a negative. Textures stay natural."""
+
+    def scramble(image: Tensor) -> Tensor:
+        shifts = [int(torch.randint(size, (), generator=generator)) for size in image.shape]
+        return image.roll(shifts, list(range(image.ndim))).flip(max(image.ndim - 2, 0))
+
+    return torch.stack([scramble(image) * (-1) ** index for index, image in enumerate(inputs)])
+
+
 def drift(before: Tensor, after: Tensor, gone: list[int]) -> float:
     """The mean total variation, in percent, between two sets of logits over the remaining classes."""
     old, new = (logits.index_fill(1, torch.tensor(gone), -torch.inf).softmax(1) for logits in (before, after))
