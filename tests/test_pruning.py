@@ -18,7 +18,19 @@ def features_of(module):
     return Classifier(module.cpu(), TEST.tensors[0][:2])(TEST.tensors[0]).features
 
 
-@pytest.mark.parametrize("architecture", [resnet, Plain])
+class StrongSkip(nn.Module):
+    """Its last layer has a skip connection that is far larger than any feature, at one of 64 positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.hidden, self.out = Plain(32), nn.Linear(32, 32), nn.Linear(32, 4)
+        self.register_buffer("skip", 300 * (torch.arange(64) == 0).float())
+
+    def forward(self, x):
+        return self.out((self.hidden(self.body(x))[..., None] + self.skip).relu().mean(2))
+
+
+@pytest.mark.parametrize("architecture", [resnet, Plain, StrongSkip])
 def test_the_most_selective_units_go_silent_only_with_pruning(architecture):
     model = trained(architecture, TRAIN, 80)
     pruned, unpruned = (unshortcut.forget(model, TRAIN, 0, options={"prune": share}) for share in (1, 0))

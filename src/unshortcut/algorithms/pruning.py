@@ -12,8 +12,9 @@ from unshortcut.models.head import Head
 
 # With few classes, a class's share of the units would be most of them.
 MAX_SHARE = 0.25
-# The bias of a unit that is off, in largest features: enough to outweigh a skip connection.
-OFF_BIAS = -2.0
+# Biases to try for a unit that is off, in largest features. One must outweigh the skip connection,
+# which at a single position can be many times the pooled feature.
+OFF_BIASES = (-2.0, -8.0, -32.0, -128.0)
 
 
 def specialists(features: Tensor, others: Tensor, share: float) -> Tensor:
@@ -34,12 +35,13 @@ def prune(network: Network, units: Tensor, activations: Tensor, features: Tensor
         return False
     weight, bias = layers[-1].get_parameter("weight"), layers[-1].get_parameter("bias")
     before, saved = network.cut.after(activations).features, [weight.clone(), bias.clone()]
-    weight[units], bias[units] = 0, OFF_BIAS * torch.cat([features, before]).max()
-    if not torch.allclose(network.cut.after(activations).features, before * ~units, atol=1e-4):
-        torch._foreach_copy_([weight, bias], saved)
-        return False
-    hand_over(head, units, features)
-    return True
+    for off_bias in OFF_BIASES:
+        weight[units], bias[units] = 0, off_bias * torch.cat([features, before]).max()
+        if torch.allclose(network.cut.after(activations).features, before * ~units, atol=1e-4):
+            hand_over(head, units, features)
+            return True
+    torch._foreach_copy_([weight, bias], saved)
+    return False
 
 
 def _feeds(layer: nn.Module, units: Tensor) -> bool:
