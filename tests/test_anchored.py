@@ -1,5 +1,7 @@
 """The default `forget` must move the features, where the control only hides the class."""
 
+from statistics import fmean
+
 import pytest
 import torch
 from tiny import ARCHITECTURES, Plain, accuracy, changed, patterns, trained
@@ -29,14 +31,15 @@ def found_by_the_old_head(original, candidate):
 
 @pytest.mark.parametrize("data", [TRAIN, ONLY_CLASS, TensorDataset(*TRAIN[:120])], ids=["all", "alone", "one-other"])
 def test_the_features_move_and_the_other_classes_stay(model, data):
-    result = unshortcut.forget(model, data, 0)
+    results = [unshortcut.forget(model, data, 0, seed=seed) for seed in range(5)]
     hidden = unshortcut.forget(model, data, 0, method="mask-logit")
-    assert result.goal_met and result.record["method"] == "anchored"
-    assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found_by_the_old_head(model, result.model)
-    assert accuracy(result.model, TEST, [0]) == 0
-    # Made-up anchors hold a transformer less well: it has no BatchNorm statistics to guide them.
-    allowed = 25 if data is ONLY_CLASS and hasattr(model, "blocks") else 10
-    assert accuracy(result.model, TEST, [1, 2, 3]) > accuracy(model, TEST, [1, 2, 3]) - allowed
+    assert all(result.goal_met and result.record["method"] == "anchored" for result in results)
+    assert all(accuracy(result.model, TEST, [0]) == 0 for result in results)
+    # Means, since one draw of made-up anchors can hold a transformer badly.
+    found = fmean(found_by_the_old_head(model, result.model) for result in results)
+    retained = fmean(accuracy(result.model, TEST, [1, 2, 3]) for result in results)
+    assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found
+    assert retained > accuracy(model, TEST, [1, 2, 3]) - 10
 
 
 def test_the_early_layers_are_untouched():
