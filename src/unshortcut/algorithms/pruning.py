@@ -35,9 +35,11 @@ def prune(network: Network, units: Tensor, activations: Tensor, features: Tensor
         return False
     weight, bias = layers[-1].get_parameter("weight"), layers[-1].get_parameter("bias")
     before, saved = network.cut.after(activations).features, [weight.clone(), bias.clone()]
+    largest, expected = torch.cat([features, before]).max(), before * ~units
+    weight[units] = 0
     for off_bias in OFF_BIASES:
-        weight[units], bias[units] = 0, off_bias * torch.cat([features, before]).max()
-        if torch.allclose(network.cut.after(activations).features, before * ~units, atol=1e-4):
+        bias[units] = off_bias * largest
+        if torch.allclose(network.cut.after(activations).features, expected, atol=1e-4):
             hand_over(head, units, features)
             return True
     torch._foreach_copy_([weight, bias], saved)
