@@ -35,10 +35,11 @@ def test_the_features_move_and_the_other_classes_stay(model, data):
     hidden = unshortcut.forget(model, data, 0, method="mask-logit")
     assert all(result.goal_met and result.record["method"] == "anchored" for result in results)
     assert all(accuracy(result.model, TEST, [0]) == 0 for result in results)
-    # Means, since one draw of made-up anchors can hold a transformer badly.
-    found = fmean(found_by_the_old_head(model, result.model) for result in results)
-    retained = fmean(accuracy(result.model, TEST, [1, 2, 3]) for result in results)
+    found = max(found_by_the_old_head(model, result.model) for result in results)
     assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found
+    # One draw of made-up anchors can hold a transformer badly, so there the mean counts.
+    over_seeds = fmean if data is not TRAIN and hasattr(model, "blocks") else min
+    retained = over_seeds([accuracy(result.model, TEST, [1, 2, 3]) for result in results])
     assert retained > accuracy(model, TEST, [1, 2, 3]) - 10
 
 
