@@ -1,0 +1,34 @@
+from typing import Annotated
+
+from typer import Option
+
+import unshortcut
+from unshortcut.cli import flags
+from unshortcut.cli.running import for_api, show_model
+
+
+def train(
+    data: flags.Data,
+    out: flags.Out,
+    arch: Annotated[str | None, Option(metavar="NAME", help="A timm name. By default resnet18.a1_in1k.")] = None,
+    size: Annotated[int | None, Option(metavar="PX", help="By default the architecture's own.")] = None,
+    epochs: Annotated[int | None, Option(help="By default 6.")] = None,
+    lr: Annotated[float | None, Option(help="By default 1e-3, or 3e-5 for a pretrained transformer.")] = None,
+    batch_size: Annotated[int | None, Option(help="By default 64.")] = None,
+    weight_decay: Annotated[float | None, Option(help="By default 1e-3.")] = None,
+    pretrained: Annotated[bool | None, Option(help="Start from timm's weights (default) or random ones.")] = None,
+    augment: Annotated[bool | None, Option(help="Random crops and flips. Off by default.")] = None,
+    like: Annotated[str | None, Option(metavar="MODEL", help="Reuse this model's architecture and recipe.")] = None,
+    without: Annotated[list[str] | None, Option(metavar="CLASS|FILTER", help="Rows to leave out. Repeatable.")] = None,
+    attributes: flags.Attributes = None,
+    labels: flags.Labels = None,
+    preprocess: flags.Preprocess = None,
+    label_map: flags.LabelMap = None,
+    seed: flags.Seed = 0,
+    device: flags.Device = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Train a classifier, or a reference that never saw some rows."""
+    arguments = for_api(locals())
+    show_model(unshortcut.train(**arguments), as_json)

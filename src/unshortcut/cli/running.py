@@ -1,0 +1,39 @@
+"""What the commands share: passing arguments to a verb, printing its result, and the exit status."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+import unshortcut
+from unshortcut.cli import display
+from unshortcut.options import parse_assignments
+from unshortcut.progress import log
+from unshortcut.records import to_json
+
+BAD_INPUT, GOAL_MISSED = 2, 3
+
+
+def for_api(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's parameters carry the API's names, so they pass straight through."""
+    passed = {name: value for name, value in arguments.items() if name not in ("as_json", "require")}
+    if "options" in passed:
+        passed["options"] = parse_assignments(passed["options"] or [])
+    return passed
+
+
+def show(content: Any, as_json: bool, as_text: Callable[[], None], *, goal_met: bool = True) -> None:
+    if display.is_leader():
+        if as_json:
+            sys.stdout.write(to_json(content))
+        else:
+            as_text()
+    if not goal_met:
+        raise typer.Exit(GOAL_MISSED)
+
+
+def show_model(result: "unshortcut.Result", as_json: bool) -> None:
+    for reason in result.record["missed"]:
+        log.warning("Goal not met. %s", reason)
+    show(result.record, as_json, lambda: display.record(result.record, result.out), goal_met=result.goal_met)
