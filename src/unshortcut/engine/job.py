@@ -39,6 +39,8 @@ class Job:
     gone: list[int] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)
     cues: list[Cue] = field(default_factory=list)
+    # The model with the weights that it was fine-tuned from, if they are known. It may take a download.
+    base: Callable[[], Classifier | None] = lambda: None
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(self.seed)
