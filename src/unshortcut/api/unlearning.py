@@ -69,7 +69,7 @@ def run_method(
     seconds = time.perf_counter() - start
     earlier = joined.stored.record
     fields: dict[str, Any] = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
-    fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed}
+    fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed, "exact": outcome.exact}
     fields |= {"forgotten_classes": [joined.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
     return finish(session, joined, fields | {"recipe": earlier.get("recipe"), "hashes": hashes})

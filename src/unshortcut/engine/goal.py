@@ -50,3 +50,5 @@ class Outcome:
     chosen: dict[str, Any] = field(default_factory=dict)
     search: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    # The weights take nothing from the original that the removed images had shaped.
+    exact: bool = False
