@@ -1,28 +1,54 @@
-"""An output appears whole or not at all, and never replaces an input."""
+"""An output appears whole or not at all, and never replaces an input or a file of the user's."""
 
 import json
+import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from unshortcut import InputError
+from unshortcut.benchmark.folder import Destination, write_whole
 from unshortcut.outputs import OutputFolder
+from unshortcut.outputs.inventory import LIST_FILE
 
 
 def tree(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != LIST_FILE)
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def put(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def replace(folder):
+    with OutputFolder(folder, overwrite=True).writing() as new:
+        (new / "record").write_text("new")
+    assert tree(folder) == {"record": b"new"}
+
+
+def assert_refused(folder, name):
+    before = tree(folder)
+    with pytest.raises(InputError, match=f"changed since: {re.escape(repr(name))}\\. "):
+        OutputFolder(folder, overwrite=True)
+    assert tree(folder) == before
 
 
 @pytest.fixture
 def old(tmp_path):
-    (tmp_path / "old").mkdir()
-    (tmp_path / "old/weights").write_text("old")
+    with OutputFolder(tmp_path / "old", overwrite=False).writing() as folder:
+        (folder / "weights").write_text("old")
     return tmp_path / "old"
 
 
@@ -32,6 +58,134 @@ def test_overwrite_replaces_the_whole_folder(old):
     with OutputFolder(old, overwrite=True).writing() as folder:
         (folder / "record").write_text("new")
     assert tree(old.parent) == {"old/record": b"new"}
+
+
+@pytest.mark.parametrize("name", ["letter.txt", ".env", "notes/2024/a.txt", "weights", "._gone"])
+def test_a_file_that_the_user_added_or_changed_is_named_and_kept(old, name):
+    assert_refused(put(old, {name: "new"}), name)
+
+
+def test_a_link_an_empty_folder_or_another_output_inside_is_kept(old):
+    (old / "link").symlink_to(old.parent)
+    assert_refused(old, "link")
+    (old / "link").unlink()
+    (old / "later").mkdir()
+    assert_refused(old, "later")
+    replace(old / "later")
+    assert_refused(old, "later/record")
+
+
+@pytest.mark.parametrize("name", ["report.html", "audit.json", "config.json", "model.safetensors", "options.json"])
+def test_a_file_that_only_has_one_of_our_names_is_kept(tmp_path, name):
+    assert_refused(put(tmp_path, {name: {"format_version": 1}}), name)
+
+
+def test_an_output_that_was_copied_browsed_or_thinned_is_still_replaced(old, tmp_path):
+    replace(put(shutil.copytree(old, tmp_path / "copy", copy_function=shutil.copy), {".DS_Store": "", "._weights": ""}))
+    (old / "weights").unlink()
+    replace(old)
+
+
+def test_a_file_that_appears_during_the_run_is_kept(old):
+    with pytest.raises(InputError, match="'letter'"), OutputFolder(old, overwrite=True).writing():
+        put(old, {"letter": "mine"})
+    assert tree(old.parent) == {"old/weights": b"old", "old/letter": b"mine"}
+
+
+def stored(name):
+    return json.loads((Path(__file__).parent / "stored/1" / name).read_text(encoding="utf-8"))
+
+
+def under(folder, files):
+    return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+MODEL = {"unshortcut.json": stored("unshortcut.json"), "config.json": {"architecture": "a"}, "model.safetensors": ""}
+AUDIT = {"audit.json": stored("audit.json"), "report.html": "<head><title>Audit: forgotten</title>"}
+IMAGES = {"manifest.csv": "file_name,label,split,colour\n", "images/4-007.png": ""}
+DEMO_COMMAND = "unshortcut audit forgotten data/manifest.csv --class coat --seed 0 --out audit"
+FIRST_RELEASE = {
+    "model": MODEL,
+    "checkpoint": {"unshortcut.json": MODEL["unshortcut.json"] | {"checkpoint": {"file": "a.pt"}}, "a.pt": ""},
+    "audit": AUDIT,
+    "data": IMAGES | {"data.json": {"format_version": 1, "name": "fashion", "groups": []}},
+    "demo": AUDIT
+    | {"audit.json": AUDIT["audit.json"] | {"commands": {"audit": DEMO_COMMAND}}}
+    | under("data", IMAGES)
+    | under("original", MODEL),
+    "bench": {"options.json": {"format_version": 1, "suite": {}}, "results.json": stored("results.json")}
+    | {"results.md": "", "plots/table-results.png": "", "cells/a/seed-0/ssd.json": {"status": "done"}}
+    | under("data/a", IMAGES)
+    | under("models/a/seed-0", MODEL),
+}
+
+
+@pytest.mark.parametrize("kind", FIRST_RELEASE)
+def test_a_folder_of_the_first_release_is_replaced_unless_the_user_added_to_it(tmp_path, kind):
+    out = put(tmp_path / "out", FIRST_RELEASE[kind])
+    for parent in {Path(name).parent for name in FIRST_RELEASE[kind]}:
+        for name in ("mine.png", "mine.json", "preprocessor_config.json"):
+            assert_refused(put(out, {parent / name: "{}"}), str(parent / name))
+            (out / parent / name).unlink()
+    replace(out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "content"),
+    [
+        ("audit", "report.html", "<title>My report"),
+        ("data", "manifest.csv", "file_name,label,split,colour,checked\n"),
+        ("checkpoint", "config.json", {"architecture": "a"}),
+    ],
+)
+def test_a_users_file_under_our_name_in_a_folder_of_the_first_release_is_kept(tmp_path, kind, name, content):
+    assert_refused(put(tmp_path, FIRST_RELEASE[kind] | {name: content}), name)
+
+
+@pytest.mark.parametrize("earlier", [{}, FIRST_RELEASE["bench"]], ids=["new", "first release"])
+def test_a_benchmark_resumes_beside_a_users_file_and_never_deletes_it(tmp_path, earlier):
+    out = put(tmp_path / "run", earlier)
+    for mine in ("plots/mine.png", "models/mine.pt", "models/b/seed-0/mine.txt"):
+        with Destination(out, {"suite": {}}, False, []) as destination:
+            write_whole(destination.open().path / "results.md", mine)
+            replace(out / "models/b/seed-0")
+        put(out, {mine: "mine"})
+        with Destination(out, {"suite": {}}, False, []) as destination:
+            destination.open()
+        assert_refused(out, mine)
+        (out / mine).unlink()
+        if not earlier:
+            shutil.rmtree(out / "plots", ignore_errors=True)
+    with Destination(out, {"other": 1}, True, []) as destination:
+        destination.open()
+    assert list(tmp_path.iterdir()) == [out] and list(tree(out)) == ["options.json"]
+
+
+def test_two_runs_never_share_a_folder(tmp_path):
+    out = tmp_path / "run"
+    with Destination(out, {}, False, []) as first, Destination(out, {}, True, []) as started_too:
+        first.open()
+        for second in (started_too.open, lambda: Destination(out, {}, False, []), lambda: replace(out)):
+            with pytest.raises(InputError, match="in use by another run"):
+                second()
+    assert Destination(out, {}, False, []).resumes
+
+
+def test_a_killed_run_leaves_no_lock(old):
+    script = """
+import sys
+from unshortcut.outputs import OutputFolder
+with OutputFolder(sys.argv[1], overwrite=True).locked():
+    print(flush=True)
+    input()
+"""
+    with subprocess.Popen([sys.executable, "-c", script, old], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        with pytest.raises(InputError, match="in use by another run"):
+            replace(old)
+        run.kill()
+    replace(old)
+    assert list(old.parent.iterdir()) == [old]
 
 
 def test_a_folder_that_appears_meanwhile_is_kept(tmp_path):

@@ -5,6 +5,8 @@ import io
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,14 @@ from unshortcut import records
 from unshortcut.benchmark.cells import Cell
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.loading import PathLike
-from unshortcut.outputs import OutputFolder
+from unshortcut.outputs import OutputFolder, inventory
+from unshortcut.outputs.first_release import written_by_first_release
 
 OPTIONS_FILE = "options.json"
+# Where a run keeps the output folders of other verbs.
+MODELS_FOLDER = "models"
+
+_open_runs: list[Path] = []
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Folder:
 
     def model(self, cell: Cell) -> Path:
         """The trained model that the cell starts from. Other models are measured and dropped."""
-        return self.path / "models" / file_name(cell.dataset) / f"seed-{cell.seed}"
+        return self.path / MODELS_FOLDER / file_name(cell.dataset) / f"seed-{cell.seed}"
 
     def load_data(self, dataset: str) -> dict[str, Any] | None:
         file = self.data(dataset) / "data.json"
@@ -63,34 +70,68 @@ class Folder:
         return self.path / "cells" / file_name(cell.dataset) / f"seed-{cell.seed}" / f"{file_name(cell.row)}.{suffix}"
 
 
-class Destination:
-    """Checks `--out` at once. A folder made with the same options is reused."""
+class Destination(ExitStack):
+    """Checks `--out` at once. A folder made with the same options is reused.
+
+    Use it in a `with` block: from `open` to the block's end, no other run can have the folder.
+    """
 
     def __init__(self, out: PathLike, options: dict[str, Any], overwrite: bool, inputs: list[Path]) -> None:
+        super().__init__()
         self._options = {"format_version": records.FORMAT_VERSION, **json.loads(records.to_json(options))}
-        stored = Path(out).expanduser() / OPTIONS_FILE
-        self.resumes = not overwrite and stored.is_file()
-        if self.resumes and (difference := _difference(records.read(stored), self._options, "")):
-            raise InputError(
-                f"--out {out} was made with other options: {difference}. Name a new folder, or pass --overwrite."
-            )
-        self.output = OutputFolder(out, overwrite or self.resumes, () if self.resumes else inputs)
+        self.resumes = not overwrite and (Path(out).expanduser() / OPTIONS_FILE).is_file()
+        self.output = OutputFolder(out, overwrite, () if self.resumes else inputs, self.resumes)
+        if self.output.path.exists():
+            with self.output.locked():
+                self._refuse_other_options()
 
     def open(self) -> Folder:
+        path = self.output.path
+        self.enter_context(self.output.locked())
+        self._refuse_other_options()
         if not self.resumes:
             with self.output.writing() as new:
                 records.write_json(new / OPTIONS_FILE, self._options)
-        return Folder(self.output.path)
+        with _writing(path):
+            if not (path / inventory.LIST_FILE).exists():
+                inventory.start(path, written_by_first_release(path, list(inventory.contents(path))))
+            inventory.add(path, MODELS_FOLDER, None)
+        _open_runs.append(path)
+        self.callback(_open_runs.remove, path)
+        return Folder(path)
+
+    def _refuse_other_options(self) -> None:
+        path = self.output.path
+        if self.resumes and (difference := _difference(records.read(path / OPTIONS_FILE), self._options, "")):
+            raise InputError(
+                f"--out {path} was made with other options: {difference}. Name a new folder, or pass --overwrite."
+            )
 
 
 def write_whole(file: Path, content: str | bytes) -> None:
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
+    """Inside an open run's folder, the file is also listed as the run's own, for a later `--overwrite`."""
+    partial = file.with_name(f"{inventory.OUR_PREFIX}{file.name}.{os.getpid()}")
+    content = content.encode() if isinstance(content, str) else content
+    with _writing(file):
+        for run in filter(file.is_relative_to, set(_open_runs)):
+            inventory.add(run, file.relative_to(run).as_posix(), content)
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(content)
         partial.replace(file)
+
+
+def copy_whole(source: Path, target: Path) -> None:
+    """Copy a folder's files with `write_whole`."""
+    for file in filter(Path.is_file, source.rglob("*")):
+        write_whole(target / file.relative_to(source), file.read_bytes())
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"Could not write {file}: {first_line(error)}. Free some space and run again.") from error
+        raise InputError(f"Could not write {path}: {first_line(error)}. Free some space and run again.") from error
 
 
 def file_name(name: str) -> str:
