@@ -3,8 +3,10 @@ import copy
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from tiny import ARCHITECTURES, Plain
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from unshortcut import InputError
 from unshortcut.models.classifier import Classifier
@@ -60,8 +62,120 @@ def test_an_edit_reaches_both_heads_of_a_distilled_transformer():
     torch.testing.assert_close(logits, features @ weight.T + bias)
 
 
-def test_a_model_whose_logits_are_not_linear_has_no_head():
-    assert adapt(nn.Sequential(Plain(), nn.LogSoftmax(1))).head is None
+class Then(nn.Module):
+    def __init__(self, body, ending):
+        super().__init__()
+        self.body, self.ending = body, ending
+
+    def forward(self, inputs):
+        return self.ending(self.body(inputs))
+
+
+ENDINGS = {
+    "Softmax": (nn.Softmax(1), 1),
+    "LogSoftmax": (nn.LogSoftmax(-1), 1),
+    "Sigmoid": (nn.Sigmoid(), 1),
+    "functional": (lambda z: F.log_softmax(z, dim=1), 1),
+    "method": (lambda z: z.softmax(1).add(1e-9).log(), 1),
+    "twice": (lambda z: z.log_softmax(1).softmax(1), 1),
+    "by hand": (lambda z: z.exp() / z.exp().sum(1, keepdim=True), 1),
+    "temperature": (lambda z: torch.softmax(z / 4, 1), 0.25),
+    "temperature alone": (lambda z: z * 3, 3),
+    "dict": (lambda z: {"logits": z}, 1),
+}
+
+
+@pytest.mark.parametrize("lowered", [0, 100, 1e9])
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_logits_are_read_from_before_a_final_softmax(name, lowered):
+    (ending, scale), body, inputs = ENDINGS[name], Plain(), torch.randn(5, 3, 16, 16)
+    body.out.bias.data[0] -= lowered
+    model = adapt(Then(body, ending))
+    features, logits = model(inputs)
+    torch.testing.assert_close(logits, scale * body(inputs))
+    torch.testing.assert_close(model.head(features), logits)
+    torch.testing.assert_close(model.release()(inputs), ending(body(inputs)))
+    weight, bias = torch.randn(4, 32), torch.randn(4)
+    model.head.assign(weight, bias)
+    torch.testing.assert_close(model(inputs).logits, features @ weight.T + bias)
+
+
+def test_an_ensembles_mean_probabilities_become_logits():
+    module, inputs = Then(Plain(), lambda z: (z.softmax(1) + (9 * z).softmax(1)) / 2), torch.randn(5, 3, 16, 16)
+    torch.testing.assert_close(adapt(module)(inputs).logits.softmax(1), module(inputs))
+
+
+def test_a_learned_temperature_does_not_train():
+    module = Then(Plain(), lambda z: z / module.temperature)
+    module.temperature = nn.Parameter(torch.tensor(2.0))
+    assert set(adapt(module).parameters()) == set(module.body.parameters())
+
+
+@pytest.mark.parametrize("ending", [nn.Softplus(), lambda z: z.masked_fill(torch.arange(4) == 0, -torch.inf)])
+def test_without_a_linear_head_the_features_feed_the_last_layer(ending):
+    body, inputs = Plain(), torch.randn(5, 3, 16, 16)
+    model = adapt(Then(body, ending))
+    assert model.head is None
+    torch.testing.assert_close(body.out(model(inputs).features), body(inputs))
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid(), lambda z: z.sigmoid().squeeze()])
+@pytest.mark.parametrize("count", [1, 5])
+def test_one_logit_is_two_classes(ending, count):
+    body, inputs = Plain(1), torch.randn(count, 3, 16, 16)
+    model = adapt(Then(body, ending))
+    assert model.class_count == 2
+    torch.testing.assert_close(model(inputs).logits.softmax(1)[:, 1:], body(inputs).sigmoid())
+    weight, bias = torch.randn(2, 32), torch.randn(2)
+    model.head.assign(weight, bias)
+    features, logits = model(inputs)
+    torch.testing.assert_close(logits.softmax(1), (features @ weight.T + bias).softmax(1))
+
+
+COMPUTED = {
+    "weight_norm": parametrizations.weight_norm,
+    "old weight_norm": nn.utils.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "old spectral_norm": nn.utils.spectral_norm,
+    "mask": lambda layer: prune.l1_unstructured(prune.l1_unstructured(layer, "weight", 0.5), "bias", 0.5),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", COMPUTED)
+def test_an_edit_reaches_weights_that_are_computed_from_others(name):
+    module, inputs = Plain(), torch.randn(5, 3, 16, 16)
+    COMPUTED[name](module.out)
+    model = adapt(module).copy()
+    start, before = model.snapshot(), model(inputs).logits
+    weight, bias = torch.randn(4, 32) * torch.tensor([[0], [1], [1], [1]]), torch.randn(4)
+    model.head.assign(weight, bias)
+    module.load_state_dict(model.release().state_dict())
+    features = model(inputs).features
+    scale = torch.linalg.matrix_norm(weight, 2) if "spectral" in name else 1
+    torch.testing.assert_close(scale * module(inputs), features @ weight.T + bias)
+    model.restore(start)
+    torch.testing.assert_close(model.head(features), before)
+
+
+def test_a_layer_that_cannot_take_every_matrix_is_no_head():
+    module = Plain()
+    parametrizations.orthogonal(module.out)
+    assert adapt(module).head is None
+
+
+def test_a_transformer_is_known_by_what_it_does():
+    class ChannelAttention(Plain):
+        pass
+
+    def attend(tokens):
+        return (tokens @ tokens.mT).softmax(-1) @ tokens
+
+    stock = nn.TransformerEncoderLayer(256, 2, 8, batch_first=True)
+    for mixer in (attend, stock):
+        assert adapt(nn.Sequential(Then(nn.Flatten(2), mixer), nn.Flatten(), nn.Linear(768, 4))).is_transformer
+    assert adapt(ARCHITECTURES["transformer"]()).is_transformer
+    assert not adapt(Then(ChannelAttention(), nn.Softmax(1))).is_transformer
 
 
 def test_a_wrong_input_size_is_named():

@@ -9,6 +9,7 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network
 from unshortcut.engine.search import StepOptions, tune
 from unshortcut.errors import InputError, require_extra
+from unshortcut.models.computed import is_computed
 from unshortcut.options import bounded
 
 
@@ -48,11 +49,11 @@ def lora(job: Job, options: LoraOptions) -> Outcome:
 
 
 def _adaptable_layers(job: Job, network: Network) -> list[str]:
-    """Plain layers after the cut. peft cannot merge grouped convolutions, and subclasses may rescale weights."""
+    """Plain layers after the cut. peft cannot merge into grouped convolutions or computed or rescaled weights."""
     later = set(network.cut.later_modules()) - set(job.model.head.layers if job.model.head else ())
     return [
         name
         for name, layer in job.model.module.named_modules()
         if layer in later and layer is not network.cut.block and type(layer) in (nn.Linear, nn.Conv2d)
-        if getattr(layer, "groups", 1) == 1
+        if getattr(layer, "groups", 1) == 1 and not is_computed(layer)
     ]

@@ -50,7 +50,7 @@ class Network:
         self.model = model
         self._fast = fast
         self.cut = cut_at(model, share)
-        self.parameters = self.cut.later_parameters()
+        self.parameters = [parameter for parameter in self.cut.later_parameters() if parameter.requires_grad]
         self._cache = RowCache()
 
     def activations(self, images: Images) -> Tensor:

@@ -1,16 +1,23 @@
-"""A model's last linear map, seen as one weight matrix even where two heads are averaged."""
+"""A model's last linear map, seen as one weight matrix with a row for each class."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from unshortcut.models import computed
+
 
 @dataclass(frozen=True)
 class Head:
-    """logits = features @ weight.T + bias, with the layers' inputs side by side as the features."""
+    """logits = features @ weight.T + bias, with the layers' inputs side by side as the features.
+
+    Two layers are averaged. A single output z stands for two classes with the logits [0, z].
+    """
 
     layers: tuple[nn.Linear, ...]
+    # What the module multiplies the layers' result by: one over its temperature.
+    scale: float = 1.0
 
     @property
     def has_bias(self) -> bool:
@@ -18,13 +25,13 @@ class Head:
 
     @property
     def weight(self) -> Tensor:
-        return torch.cat([layer.weight for layer in self.layers], dim=1) / len(self.layers)
+        return self._by_class(torch.cat([computed.read(layer) for layer in self.layers], dim=1) / len(self.layers))
 
     @property
     def bias(self) -> Tensor:
         if not self.has_bias:
-            return self.layers[0].weight.new_zeros(self.layers[0].out_features)
-        return torch.stack([layer.bias for layer in self.layers]).mean(0)
+            return self.weight.new_zeros(len(self.weight))
+        return self._by_class(torch.stack([computed.read(layer, "bias") for layer in self.layers]).mean(0))
 
     def __call__(self, features: Tensor) -> Tensor:
         return features @ self.weight.to(features).T + self.bias.to(features)
@@ -32,13 +39,19 @@ class Head:
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor) -> None:
         """Write the map back. A head without a bias takes only the weight."""
-        parts = weight.split([layer.in_features for layer in self.layers], dim=1)
+        parts = self._by_output(weight).split([layer.in_features for layer in self.layers], dim=1)
         for layer, part in zip(self.layers, parts, strict=True):
-            layer.weight.copy_(part * len(self.layers))
+            factor = computed.write(layer, part * len(self.layers))
             if layer.bias is not None:
-                layer.bias.copy_(bias)
+                computed.write(layer, factor * self._by_output(bias), "bias")
 
     def lower(self, classes: list[int], amount: float) -> None:
         bias = self.bias.detach().clone()
         bias[classes] -= amount
         self.assign(self.weight, bias)
+
+    def _by_class(self, rows: Tensor) -> Tensor:
+        return self.scale * (torch.cat([torch.zeros_like(rows), rows]) if len(rows) == 1 else rows)
+
+    def _by_output(self, rows: Tensor) -> Tensor:
+        return (rows[1:] - rows[:1] if self.layers[0].out_features == 1 else rows) / self.scale

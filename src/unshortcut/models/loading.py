@@ -1,6 +1,5 @@
 """MODEL in any form that users have: a folder, a hub id, a bare checkpoint or an `nn.Module`."""
 
-import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from torch import nn
 from unshortcut import records
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.checkpoint_format import architecture_settings, load_checkpoint
+from unshortcut.models.computed import deep_copy
 from unshortcut.models.stored import Format, StoredModel
 from unshortcut.models.timm_format import load_timm, stated_names
 from unshortcut.models.transformers_format import load_transformers
@@ -127,7 +127,7 @@ def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredMo
     if described or settings:
         preprocessing = _preprocessing(settings, hints, notes if described else None)
     try:
-        return StoredModel(copy.deepcopy(module), Format(), names, preprocessing)
+        return StoredModel(deep_copy(module, module), Format(), names, preprocessing)
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"The model is changed only as a copy, and copy.deepcopy failed: {first_line(error)}. "

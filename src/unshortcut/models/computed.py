@@ -1,0 +1,94 @@
+"""Weights that torch computes from others, under weight_norm, spectral_norm or a pruning mask.
+
+Writing to such a `layer.weight` changes a temporary, so edits go through `write`.
+"""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+Owner = TypeVar("Owner")
+
+_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
+_PARAMETRIZATIONS = (parametrizations._WeightNorm, parametrizations._SpectralNorm)
+
+
+def is_computed(layer: nn.Module, name: str = "weight") -> bool:
+    return bool(_rules(layer, name))
+
+
+def is_writable(layer: nn.Module) -> bool:
+    """Other rules, such as orthogonality, allow only some matrices."""
+    rules = [_rules(layer, name) for name in ("weight", "bias")]
+    return all(not each or (len(each) == 1 and isinstance(each[0], _HOOKS + _PARAMETRIZATIONS)) for each in rules)
+
+
+def read(layer: nn.Module, name: str = "weight") -> Tensor:
+    """The present value. A hook's attribute is as old as the last forward pass."""
+    for rule in _rules(layer, name):
+        if isinstance(rule, _HOOKS):
+            rule(layer, None)
+    return getattr(layer, name)
+
+
+@torch.no_grad()
+def write(layer: Any, value: Tensor, name: str = "weight") -> float:
+    """Set the tensors that `name` comes from, and return the factor by which it then differs from `value`.
+
+    The factor is 1 but under spectral_norm, which fixes the scale. A pruning mask opens where `value` is not 0.
+    """
+    value, factor = value.to(read(layer, name)), 1.0
+    if torch.equal(value, read(layer, name)):
+        return factor
+    rule = next(iter(_rules(layer, name)), None)
+    if rule is None:
+        getattr(layer, name).copy_(value)
+    elif isinstance(rule, BasePruningMethod):
+        getattr(layer, f"{name}_orig").copy_(value)
+        getattr(layer, f"{name}_mask").masked_fill_(value != 0, 1)
+    elif isinstance(rule, WeightNorm):
+        _write_polar(getattr(layer, f"{name}_g"), getattr(layer, f"{name}_v"), value, rule.dim)
+    elif isinstance(rule, SpectralNorm):
+        sources = (getattr(layer, f"{name}_{part}") for part in ("orig", "u", "v"))
+        factor = _write_spectral(value, rule.dim, *sources)
+    elif isinstance(rule, parametrizations._WeightNorm):
+        _write_polar(layer.parametrizations[name].original0, layer.parametrizations[name].original1, value, rule.dim)
+    else:
+        factor = _write_spectral(value, rule.dim, layer.parametrizations[name].original, rule._u, rule._v)
+    read(layer, name)
+    return factor
+
+
+def deep_copy(owner: Owner, module: nn.Module) -> Owner:
+    """Copy `owner`, which is or holds `module`. `copy.deepcopy` alone refuses tensors that were computed."""
+    held = (value for part in module.modules() for value in vars(part).values())
+    computed = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
+    return copy.deepcopy(owner, computed)
+
+
+def _rules(layer: Any, name: str) -> list[Any]:
+    hooks = [hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, _HOOKS)]
+    hooks = [
+        hook for hook in hooks if name == (hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name)
+    ]
+    return hooks + (list(layer.parametrizations[name]) if parametrize.is_parametrized(layer, name) else [])
+
+
+def _write_polar(length: Tensor, direction: Tensor, value: Tensor, dim: Any) -> None:
+    length.copy_(torch.norm_except_dim(value, 2, dim))
+    # A row of zeros has no direction, so it keeps its old one.
+    direction.copy_(value.where(length > 0, direction))
+
+
+def _write_spectral(value: Tensor, dim: int, source: Tensor, left: Tensor, right: Tensor) -> float:
+    lefts, lengths, rights = torch.linalg.svd(value.movedim(dim, 0).flatten(1).cpu(), full_matrices=False)
+    source.copy_(value)
+    left.copy_(lefts[:, 0])
+    right.copy_(rights[0])
+    return 1 / max(lengths[0].item(), 1e-12)
