@@ -1,6 +1,7 @@
 """Small models trained on the embedded data, shared by the whole suite. Nothing here downloads."""
 
 import json
+import os
 import sys
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import unshortcut
 from unshortcut.cli.main import main
 from unshortcut.datasets.fashion import write_fashion
 
+os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 
