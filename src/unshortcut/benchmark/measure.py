@@ -22,7 +22,7 @@ from unshortcut.api.train import train
 from unshortcut.auditing.diagnosis import attribute_probe
 from unshortcut.auditing.figures import model_figures
 from unshortcut.auditing.subject import Subject
-from unshortcut.benchmark import studies
+from unshortcut.benchmark import paper_measures
 from unshortcut.benchmark.cells import Cell
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
@@ -90,7 +90,7 @@ def _measure(task: Task) -> Measured:
             figures |= probed | {"intervals": figures["intervals"] | probed["intervals"]}
         studied = _studies(task, subject)
         is_pictured = task.is_pictured and "grad-cam" in task.suite.figures
-        maps = studies.attention(subject, conditions) if is_pictured else {}
+        maps = paper_measures.attention(subject, conditions) if is_pictured else {}
     record = {key: value for key, value in stored.record.items() if key != "curves"}
     content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied}
     content |= {"class_count": len(subject.test.labels.unique()), "measuring_seconds": time.perf_counter() - start}
@@ -127,10 +127,13 @@ def _studies(task: Task, subject: Subject) -> dict[str, Any]:
     if not (subject.classes and subject.attributes):
         return {}
     if task.cell.row == ORIGINAL and wanted & {"shortcut", "partition"}:
-        studied |= {"learning": studies.learning(subject), "sharpness": studies.sharpness_by_side(subject)}
+        studied |= {
+            "learning": paper_measures.learning(subject),
+            "sharpness": paper_measures.sharpness_by_side(subject),
+        }
     if task.cell.row == "neggrad" and "shortcut" in wanted:
         original = load_model(task.folder.model(task.cell), ModelHints(), Notes())
-        studied["ascent"] = studies.ascent(subject, original.module)
+        studied["ascent"] = paper_measures.ascent(subject, original.module)
     return studied
 
 

@@ -42,6 +42,9 @@ def write_plots(results: dict[str, Any], run: Folder, out: Path) -> None:
 
 def _figures(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure | None]]:
     suite = results["options"]["suite"]
+    # A study has no grid of methods to plot.
+    if "datasets" not in suite:
+        return
     for table in results["tables"]:
         yield f"table-{file_name(table['name'])}", _bars(table)
     for dataset in results["data"]:

@@ -9,7 +9,7 @@ from unshortcut import records
 from unshortcut.auditing.comparison import co_bum_of, drops_of
 from unshortcut.auditing.verdict import verdict
 from unshortcut.benchmark.cells import Cell, cells_of, plan
-from unshortcut.benchmark.columns import COLUMNS
+from unshortcut.benchmark.columns import COLUMNS, Column
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.suite import ORIGINAL, Suite, Table
 
@@ -67,16 +67,16 @@ def _table(suite: Suite, table: Table, datasets: list[str], done: dict[Cell, Con
         for row in table.rows[dataset]:
             planned = cells_of(suite, table, dataset, row, seed)
             figures = [done[cell]["figures"] for cell in planned if cell in done]
-            values = {key: _over_seeds(key, [_at(each, key) for each in figures]) for key in table.columns}
+            values = {key: over_seeds(COLUMNS[key], [_at(each, key) for each in figures]) for key in table.columns}
             rows.append({"dataset": dataset, "row": row, "seeds": len(figures), "values": values})
     columns = [{"key": key, **COLUMNS[key]._asdict()} for key in table.columns]
     return {"name": table.name, "title": table.title, "columns": columns, "rows": rows}
 
 
-def _over_seeds(key: str, values: list[Any]) -> dict[str, Any]:
+def over_seeds(column: Column, values: list[Any]) -> dict[str, Any]:
     """The mean and the sample standard deviation of the seeds that define the figure."""
     defined = [value for value in values if value is not None]
-    if COLUMNS[key].digits is None:
+    if column.digits is None:
         return {"counts": dict(Counter(defined).most_common()), "seeds": len(defined)}
     return {
         "mean": round(statistics.fmean(defined), 4) if defined else None,

@@ -10,13 +10,15 @@ import torch
 
 from unshortcut import records
 from unshortcut.api.session import Names, as_names
-from unshortcut.benchmark import manifests, workers
+from unshortcut.benchmark import manifests, studies, workers  # noqa: F401 (registers the studies)
 from unshortcut.benchmark.cells import Cell, plan
 from unshortcut.benchmark.folder import Destination, Folder, file_name
 from unshortcut.benchmark.formats import write_tables
 from unshortcut.benchmark.measure import Measured, Task, failure
 from unshortcut.benchmark.plots import write_plots
 from unshortcut.benchmark.results import gather
+from unshortcut.benchmark.study import STUDIES
+from unshortcut.benchmark.study_run import run_study
 from unshortcut.benchmark.suite import ORIGINAL, Suite
 from unshortcut.benchmark.suite_file import find_suite, read_suite
 from unshortcut.errors import InputError, require_extra, unknown
@@ -50,6 +52,11 @@ def bench(
     # A cluster's GPUs need not be on this machine.
     chosen = "cuda" if ray and str(device) == "cuda" else str(choose_device(device))
     kind = torch.device(chosen).type
+    if study := STUDIES.get(str(suite)):
+        if jobs > 1 or ray:
+            raise InputError(f"The study {suite} compares times, so it runs in one process. Drop --jobs and --ray.")
+        drawn = range(seed, seed + (seeds or study.seeds))
+        return run_study(study, out, data or {}, as_names(only), drawn, profile, chosen, overwrite)
     file = find_suite(suite)
     settled, named = read_suite(file, profile, seeds)
     sources = _sources(settled, named, data or {}, as_names(only))

@@ -9,6 +9,7 @@ from unshortcut.algorithms.registry import METHODS, find_method
 from unshortcut.api.train import DEFAULT_ARCH
 from unshortcut.benchmark.columns import COLUMNS
 from unshortcut.benchmark.sections import Section, merged
+from unshortcut.benchmark.study import STUDIES
 from unshortcut.benchmark.suite import FIGURES, ORIGINAL, Dataset, Suite, Table, Variant
 from unshortcut.datasets.fashion import CLASSES
 from unshortcut.datasets.filters import parse_filter
@@ -31,7 +32,7 @@ def find_suite(suite: PathLike) -> Path:
     packaged = {file.stem: file for file in sorted(PACKAGED.glob("*.toml"))}
     file = packaged.get(str(suite), Path(suite).expanduser())
     if not file.is_file():
-        raise unknown("suite", str(suite), packaged, "Name one of these, or a TOML file that exists.")
+        raise unknown("suite", str(suite), [*packaged, *STUDIES], "Name one of these, or a TOML file that exists.")
     return file
 
 

@@ -1,0 +1,86 @@
+"""What a study is given, what it yields, and the list of them all."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unshortcut import records
+from unshortcut.benchmark.columns import Column
+from unshortcut.benchmark.folder import Folder, file_name, write_whole
+from unshortcut.progress import log
+
+
+class Line(NamedTuple):
+    """One measurement. Lines with the same table and row are averaged, and results.json also keeps each."""
+
+    table: str
+    row: str
+    seed: int
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One dataset of a study. What is made through `model` and `kept` outlives a killed run."""
+
+    dataset: str
+    manifest: Path
+    seeds: list[int]
+    # The classes that --only names for this dataset. Empty means the study's own choice.
+    classes: list[str]
+    profile: str
+    device: str
+    folder: Folder
+
+    def model(self, name: str, make: Callable[[Path], object]) -> Path:
+        """The folder called `name`, which `make(out)` writes unless it is there."""
+        out = self.folder.path / "models" / file_name(self.dataset) / file_name(name)
+        if not out.exists():
+            log.info("%s: making %s.", self.dataset, name)
+            make(out)
+        return out
+
+    def kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The JSON object called `name`, which `measure` gives unless it is there."""
+        file = self.folder.path / "cells" / file_name(self.dataset) / f"{file_name(name)}.json"
+        if not file.exists():
+            log.info("%s: measuring %s.", self.dataset, name)
+            write_whole(file, records.to_json(measure()))
+        return records.read_json(file)
+
+
+Program = Callable[[Run], Iterator[Line]]
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    datasets: Sequence[str]
+    # By name: the title, and the columns by their keys in a line's values.
+    tables: Mapping[str, tuple[str, Mapping[str, Column]]]
+    seeds: int
+    profiles: Sequence[str]
+    program: Program
+
+
+STUDIES: dict[str, Study] = {}
+
+
+def study(
+    name: str,
+    *,
+    datasets: Sequence[str],
+    tables: Mapping[str, tuple[str, Mapping[str, Column]]],
+    seeds: int = 1,
+    profiles: Sequence[str] = ("small",),
+) -> Callable[[Program], Program]:
+    """Register `program(run)` as `bench NAME`. The dataset `fashion` is embedded, and others need --data."""
+
+    def register(program: Program) -> Program:
+        if name in STUDIES:
+            raise ValueError(f"Two studies are named {name!r}.")
+        STUDIES[name] = Study(name, datasets, tables, seeds, profiles, program)
+        return program
+
+    return register
