@@ -86,6 +86,6 @@ def test_with_many_unseen_classes_it_spares_them_and_says_what_it_kept():
 
 
 def test_a_model_without_a_linear_head_falls_back():
-    model = torch.nn.Sequential(trained(Plain, TRAIN), torch.nn.LogSoftmax(1))
+    model = torch.nn.Sequential(trained(Plain, TRAIN), torch.nn.Softplus())
     result = unshortcut.forget(model, TRAIN, 0)
     assert (result.record["method"], result.goal_met) == ("delete", True)

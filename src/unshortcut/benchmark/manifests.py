@@ -1,6 +1,5 @@
 """A suite's datasets: reading them, cutting them down to `limit`, and keeping the rows that were used."""
 
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unshortcut.benchmark.folder import Folder, write_whole
+from unshortcut.benchmark.folder import Folder, copy_whole, write_whole
 from unshortcut.benchmark.suite import Dataset
 from unshortcut.datasets.csv_table import clean_name
 from unshortcut.datasets.fashion import write_fashion
@@ -66,7 +65,7 @@ def keep(rows: Rows, dataset: Dataset, folder: Folder) -> None:
     if rows.scratch:
         table = table.assign(file_name=[Path(name).relative_to(rows.scratch) for name in table["file_name"]])
         if not stored:
-            shutil.copytree(rows.scratch, folder.data(dataset.name), dirs_exist_ok=True)
+            copy_whole(rows.scratch, folder.data(dataset.name))
     write_whole(folder.manifest(dataset.name), table.to_csv(index=False))
     folder.store_data(dataset.name, rows.description)
 

@@ -66,7 +66,7 @@ def bench(
         pool, chosen = workers.ray_cluster(ray, kind), kind
     else:
         pool = workers.local_processes(jobs) if jobs > 1 else workers.this_process()
-    with pool as running:
+    with destination, pool as running:
         folder = _prepare(settled, sources, destination, seed)
         cells = plan(settled, list(sources), seed)
         waiting = [cell for cell in cells if (folder.load(cell) or {}).get("status") != "done"]
@@ -78,9 +78,9 @@ def bench(
             _announce(f"{count}/{len(cells)} {cell}", measured.content)
             # Whenever the run is killed, the tables hold every finished cell.
             write_tables(gather(settled, folder, options), folder.path)
-    results = gather(settled, folder, options)
-    write_tables(results, folder.path)
-    write_plots(results, folder, folder.path)
+        results = gather(settled, folder, options)
+        write_tables(results, folder.path)
+        write_plots(results, folder, folder.path)
     return results
 
 

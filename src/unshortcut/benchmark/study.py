@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from unshortcut import records
 from unshortcut.benchmark.columns import Column
-from unshortcut.benchmark.folder import Folder, file_name, write_whole
+from unshortcut.benchmark.folder import MODELS_FOLDER, Folder, file_name, write_whole
 from unshortcut.progress import log
 
 
@@ -35,7 +35,7 @@ class Run:
 
     def model(self, name: str, make: Callable[[Path], object]) -> Path:
         """The folder called `name`, which `make(out)` writes unless it is there."""
-        out = self.folder.path / "models" / file_name(self.dataset) / file_name(name)
+        out = self.folder.path / MODELS_FOLDER / file_name(self.dataset) / file_name(name)
         if not out.exists():
             log.info("%s: making %s.", self.dataset, name)
             make(out)

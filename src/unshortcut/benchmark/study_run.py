@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from unshortcut import records
-from unshortcut.benchmark.folder import Destination, Folder
+from unshortcut.benchmark.folder import Destination, Folder, copy_whole
 from unshortcut.benchmark.formats import write_tables
 from unshortcut.benchmark.results import over_seeds
 from unshortcut.benchmark.study import Line, Run, Study
@@ -38,15 +39,16 @@ def run_study(
     hashes = {name: listing.verify() for name, listing in listings.items()}
     options = {"suite": {"name": study.name, "profile": profile, "figures": []}, "device": device}
     inputs = [*filter(None, sources.values()), *(Path(file) for each in listings.values() for file in each.files)]
-    folder = Destination(out, options, overwrite, inputs).open()
     lines: list[tuple[str, Line]] = []
-    for name, source in sources.items():
-        manifest = source or _embedded(folder)
-        _claim(folder, name, hashes.get(name, EMBEDDED))
-        classes = [label for dataset, label in picks if dataset == name and label]
-        for line in study.program(Run(name, manifest, list(seeds), classes, profile, device, folder)):
-            lines.append((name, line))
-            write_tables(_results(study, options, list(sources), lines), folder.path)
+    with Destination(out, options, overwrite, inputs) as destination:
+        folder = destination.open()
+        for name, source in sources.items():
+            manifest = source or _embedded(folder)
+            _claim(folder, name, hashes.get(name, EMBEDDED))
+            classes = [label for dataset, label in picks if dataset == name and label]
+            for line in study.program(Run(name, manifest, list(seeds), classes, profile, device, folder)):
+                lines.append((name, line))
+                write_tables(_results(study, options, list(sources), lines), folder.path)
     return _results(study, options, list(sources), lines)
 
 
@@ -64,7 +66,10 @@ def _sources(study: Study, data: Mapping[str, PathLike], only: list[str]) -> dic
 def _embedded(folder: Folder) -> Path:
     """With half of each class in other classes' colours, so that colour is no strong shortcut."""
     manifest = folder.manifest(EMBEDDED)
-    return manifest if manifest.exists() else write_fashion(manifest.parent, EMBEDDED_CLASSES, conflicting=0.5)
+    if not manifest.exists():
+        with TemporaryDirectory() as scratch:
+            copy_whole(write_fashion(Path(scratch), EMBEDDED_CLASSES, conflicting=0.5).parent, manifest.parent)
+    return manifest
 
 
 def _claim(folder: Folder, dataset: str, data_hash: str) -> None:

@@ -42,5 +42,7 @@ LabelMap = Annotated[
 ]
 Seed = Annotated[int, Option("--seed", help="The same seed on the same machine gives the same result.")]
 Device = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists. Never an input.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace what an earlier run wrote to --out. Never an input or a file of yours.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]

@@ -11,7 +11,11 @@ from unshortcut.errors import InputError
 
 def bench(
     suite: Annotated[
-        str, Argument(metavar="SUITE", help="cupid, bias-aware, smoke, a TOML file, or a results.json to redraw.")
+        str,
+        Argument(
+            metavar="SUITE",
+            help="A suite or a study (see docs/benchmarks.md), a TOML file, or a results.json to redraw.",
+        ),
     ],
     out: Annotated[str, Option("--out", metavar="DIR", help="The folder to create, or to go on with.")],
     seeds: Annotated[int | None, Option(metavar="N", help="How many seeds. By default the suite's own.")] = None,
