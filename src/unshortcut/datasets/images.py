@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.labels import ClassNames
+from unshortcut.tasks import MULTI_LABEL, SINGLE_LABEL, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +23,24 @@ class Images:
     rows: Tensor
     # Changes the inputs of these rows, for counterfactual copies.
     edit: Callable[[Tensor, Tensor], Tensor] | None = None
+    # For the multi-label task, whether each row of DATA carries each label.
+    all_tags: Tensor | None = None
 
     @classmethod
-    def bind(cls, decoder: Decoder, classes: ClassNames) -> Self:
+    def bind(cls, decoder: Decoder, classes: ClassNames, task: Task = SINGLE_LABEL) -> Self:
         """Every row of the decoder's listing, labelled with a model's output indices."""
         labels = decoder.listing.table["label"]
         fix = "DATA has it and the model does not: join them with --label-map, or remove those rows."
-        outputs = {label: classes.index(label, fix) for label in labels.unique()}
-        return cls(decoder, torch.tensor([outputs[label] for label in labels]), torch.arange(len(labels)))
+        if not task.is_multi_label:
+            outputs = {label: classes.index(label, fix) for label in labels.unique()}
+            return cls(decoder, torch.tensor([outputs[label] for label in labels]), torch.arange(len(labels)))
+        outputs = {label: classes.index(label, fix) for label in decoder.listing.label_names()}
+        tags = np.zeros((len(labels), len(classes)), dtype=bool)
+        for row, names in enumerate(decoder.listing.label_sets()):
+            tags[row, [outputs[name] for name in names]] = True
+        by_rarity = tags.sum(0).argsort(kind="stable")
+        rarest = np.where(tags.any(1), by_rarity[tags[:, by_rarity].argmax(1)], by_rarity[-1])
+        return cls(decoder, torch.tensor(rarest), torch.arange(len(labels)), all_tags=torch.tensor(tags))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -51,13 +62,27 @@ class Images:
 
     @property
     def labels(self) -> Tensor:
-        """Output indices, on the CPU."""
+        """Output indices, on the CPU. Of several labels it is the rarest, which serves to sample evenly."""
         return self.all_labels[self.rows]
 
     @property
+    def task(self) -> Task:
+        return SINGLE_LABEL if self.all_tags is None else MULTI_LABEL
+
+    @property
+    def truth(self) -> Tensor:
+        """What the task compares logits with, on the CPU."""
+        return self.labels if self.all_tags is None else self.all_tags[self.rows]
+
+    @property
+    def present(self) -> list[int]:
+        """The outputs that have images here."""
+        return (self.labels.unique() if self.all_tags is None else self.truth.any(0).nonzero()[:, 0]).tolist()
+
+    @property
     def targets(self) -> Tensor:
-        """The labels, on the model's device."""
-        return self.labels.to(self.decoder.device)
+        """The truth, on the model's device."""
+        return self.truth.to(self.decoder.device)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -77,7 +102,12 @@ class Images:
         return self[(self.table["split"] == split).to_numpy()]
 
     def of_classes(self, classes: Sequence[int]) -> Self:
-        return self[torch.isin(self.labels, torch.tensor(classes, dtype=torch.long))]
+        return self[self.has(*classes)]
+
+    def has(self, *classes: int) -> Tensor:
+        """Whether each image carries any of these labels."""
+        chosen = torch.tensor(classes, dtype=torch.long)
+        return torch.isin(self.labels, chosen) if self.all_tags is None else self.truth[:, chosen].any(1)
 
     def sample(self, count: int, generator: torch.Generator) -> Self:
         return self[torch.randperm(len(self), generator=generator)[:count]]

@@ -100,7 +100,7 @@ def _topped_up(val: Images, train: Images, count: int, generator: torch.Generato
     if least is not None:
         return chosen + train.sample_evenly(train.labels, max(least - len(chosen), 0), generator)
     # Every class must be watched, even one with no validation image.
-    unseen = train - train.of_classes(chosen.labels.unique().tolist())
+    unseen = train - train.of_classes(chosen.present)
     chosen += unseen.sample_each(unseen.labels, count // 4, generator)
     rest = train - chosen
     return chosen + rest.sample_evenly(rest.labels, max(count - len(chosen), 0), generator)

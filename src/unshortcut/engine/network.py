@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.datasets.cache import RowCache
@@ -12,6 +11,7 @@ from unshortcut.engine import ranks
 from unshortcut.models.classifier import Classifier, Outputs
 from unshortcut.models.stages import cut_at
 from unshortcut.progress import track
+from unshortcut.tasks import SINGLE_LABEL
 
 CHUNK_SIZE = 32
 
@@ -39,8 +39,8 @@ def map_images(images: Images, compute: Callable[[Images], Tensor], description:
 
 
 def divergence(teacher_logits: Tensor, logits: Tensor) -> Tensor:
-    """KL(teacher || student) per image."""
-    return F.kl_div(logits.log_softmax(1), teacher_logits.softmax(1), reduction="none").sum(1)
+    """KL(teacher || student) per image, for methods that serve the single-label task alone."""
+    return SINGLE_LABEL.divergence(teacher_logits, logits)
 
 
 class Network:
@@ -67,7 +67,7 @@ class Network:
         return self(images).logits
 
     def cross_entropy(self, images: Images) -> Tensor:
-        return F.cross_entropy(self.logits(images), images.targets, reduction="none")
+        return images.task.loss(self.logits(images), images.targets)
 
     def gradient(self, loss: Tensor, *, keep_graph: bool = False) -> Gradient:
         return gradient(loss, self.parameters, keep_graph=keep_graph)

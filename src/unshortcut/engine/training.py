@@ -65,8 +65,8 @@ def fit(
         inputs = _crop_and_flip(batch.inputs(), crops[batch.rows]) if recipe.augment else batch.inputs()
         with ranks.SharedBatchStatistics() if ranks.count() > 1 else nullcontext():
             logits = model(inputs, fast=True).logits
-        seen[batch.rows] = _scores(logits.detach(), batch.targets)
-        return F.cross_entropy(logits, batch.targets, reduction="none")
+        seen[batch.rows] = _scores(logits.detach(), batch)
+        return batch.task.loss(logits, batch.targets)
 
     def gradients() -> Iterator[Gradient]:
         while True:
@@ -92,14 +92,15 @@ def fit(
             model.module.eval()
         curves += _by_group(train, ranks.add_up([seen])[0].cpu()[train.rows], columns, epoch, "train")
         if len(val):
-            curves += _by_group(val, _scores(network.predict(val), val.labels), columns, epoch, "val")
+            curves += _by_group(val, _scores(network.predict(val), val), columns, epoch, "val")
     list(steps)  # Closes the progress bar.
     return Training(curves)
 
 
-def _scores(logits: Tensor, labels: Tensor) -> Tensor:
-    loss = F.cross_entropy(logits, labels, reduction="none").nan_to_num(1e30, 1e30)
-    return torch.stack([loss, (logits.argmax(1) == labels).float(), torch.ones_like(loss)], dim=1)
+def _scores(logits: Tensor, images: Images) -> Tensor:
+    truth = images.truth.to(logits.device)
+    loss = images.task.loss(logits, truth).nan_to_num(1e30, 1e30)
+    return torch.stack([loss, images.task.correct(logits, truth).float(), torch.ones_like(loss)], dim=1)
 
 
 def _by_group(images: Images, scores: Tensor, columns: Sequence[str], epoch: int, split: str) -> list[dict[str, Any]]:

@@ -20,6 +20,8 @@ from unshortcut.models.tracing import Trace, find_squash, sums_to_one
 WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
 # Stands for the minus infinity of an output that the module masks.
 MASKED_LOGIT = -1e9
+# transformers' word for it.
+MULTI_LABEL_TYPE = "multi_label_classification"
 
 ModuleCalls = list[tuple[nn.Module, tuple[Any, ...]]]
 
@@ -88,6 +90,16 @@ class Classifier:
         """The head, for methods that declare that they need one."""
         assert self.head is not None
         return self.head
+
+    @property
+    def is_multi_label(self) -> bool | None:
+        """What the model says of itself, by its last function or its `problem_type`. None if it does not say."""
+        if self.output_count == 1 or self._needs_log:
+            return False
+        if self.squash:
+            return self.squash.is_independent
+        stated = getattr(getattr(self.module, "config", self.module), "problem_type", None)
+        return stated == MULTI_LABEL_TYPE if stated else None
 
     @property
     def weight_layers(self) -> list[nn.Linear | nn.Conv2d]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.checkpoint_file import refuse_unsafe_pickles
+from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.stored import Format, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.records import write_json
@@ -51,7 +52,7 @@ def load_timm(address: str, config: dict[str, Any], origin: Path) -> StoredModel
     return StoredModel(module, TimmFormat(config), _class_names(module), preprocessing)
 
 
-def new_timm(arch: str, names: list[str], size: int | None, pretrained: bool) -> StoredModel:
+def new_timm(arch: str, names: list[str], size: int | None, pretrained: bool, multi_label: bool = False) -> StoredModel:
     """An untrained model for these classes, at its usual image size unless `size` is given."""
     require_architecture(arch)
     model_args = size_arguments(arch, size)
@@ -69,6 +70,8 @@ def new_timm(arch: str, names: list[str], size: int | None, pretrained: bool) ->
         "model_args": model_args,
         "pretrained_cfg": settings,
     }
+    if multi_label:
+        config["problem_type"] = module.problem_type = MULTI_LABEL_TYPE
     return StoredModel(module, TimmFormat(config), names, preprocessing)
 
 
