@@ -11,6 +11,9 @@ import unshortcut
 from unshortcut import InputError
 from unshortcut.algorithms.afr import error_weights
 from unshortcut.datasets.cues import find_cue
+from unshortcut.datasets.groups import deal, group_ids, hold_out
+from unshortcut.engine.group_goal import GroupGoal
+from unshortcut.progress import Notes
 
 
 def two_cues(count, agreement, seed):
@@ -192,3 +195,62 @@ def test_transplant_frees_a_model_from_a_patch_that_validation_never_shows_elsew
     assert gap(model)[1] > 60
     clean_accuracy, remaining = gap(result.model.cpu())
     assert clean_accuracy > 95 and remaining < 6
+
+
+def goal_for(groups):
+    """A goal on validation groups given as (label, attribute, size), whose label is usually their attribute."""
+    labels, values = (torch.cat([torch.full((group[2],), group[i]) for group in groups]) for i in range(2))
+    val = as_images(TensorDataset(torch.zeros(len(labels), 1), labels, values))
+    return GroupGoal(val, val, ["attribute"], [], torch.Generator(), Notes()), labels
+
+
+def judged(groups, before, after):
+    """The check of a model that gets `after` images of each group right, where the original got `before`."""
+    goal, labels = goal_for(groups)
+
+    def predictor(counts):
+        right = torch.cat([torch.arange(group[2]) < count for group, count in zip(groups, counts, strict=True)])
+        return lambda images: F.one_hot(torch.where(right, labels, 3), 4).float()[images.rows]
+
+    goal.prepare(predictor(before))
+    return goal.check(predictor(after))
+
+
+def test_the_worst_group_is_one_group_with_its_size_however_small_its_neighbours():
+    check = judged([(0, 0, 100), (1, 1, 100), (0, 1, 10), (1, 0, 6)], [90, 63, 0, 5], [90, 90, 1, 5])
+    assert check.figures["worst_group_accuracy"] == 10
+    named = {"label": "#0", "column": "attribute", "value": "1", "count": 10, "copies": 0}
+    assert check.details["worst_group"] == named | {"accuracy": 10, "original_accuracy": 0}
+    assert not check.met
+
+
+@pytest.mark.parametrize(
+    ("rare", "before", "after", "is_met"),
+    [
+        (40, [95, 95, 10, 10], [93, 93, 30, 30], True),
+        # Three points, as luck gives.
+        (100, [95, 95, 34, 34], [95, 95, 37, 37], False),
+        # A large gain on too few images.
+        (6, [95, 95, 1, 1], [95, 95, 3, 3], False),
+        # The worst group that can be checked gains, and the conflicting ones cannot be checked.
+        (2, [95, 60, 0, 0], [95, 90, 0, 0], False),
+        # The conflicting images gain, and one group pays for it.
+        (40, [95, 95, 10, 10], [95, 95, 40, 5], False),
+        # The groups change places.
+        (40, [95, 95, 10, 10], [40, 40, 30, 30], False),
+    ],
+)
+def test_only_a_real_gain_meets_the_goal(rare, before, after, is_met):
+    assert judged([(0, 0, 100), (1, 1, 100), (0, 1, rare), (1, 0, rare)], before, after).met == is_met
+
+
+def test_counterfactual_pairs_are_never_split():
+    labels = torch.arange(200) % 2
+    images = as_images(
+        WithColumns(torch.zeros(200, 1), labels, side=torch.arange(200) // 100, pair=torch.arange(200) % 100)
+    )
+    strata = group_ids(images, ["side"])
+    train, val = hold_out(images, strata, torch.Generator())
+    assert len(val) >= 30 and not set(train.table["pair"]) & set(val.table["pair"])
+    folds = deal(images, strata, torch.Generator())[0] % 4
+    assert torch.equal(folds[:100], folds[100:]) and folds.bincount().min() >= 48

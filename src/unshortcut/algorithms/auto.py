@@ -1,3 +1,4 @@
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -28,6 +29,8 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
         raise InputError("The method auto cannot be its own candidate.")
     offered, tried, skipped = offered_by(job), [], {}
     best: tuple[str, Outcome, dict[str, Any]] | None = None
+    closest: list[str] = []
+    top_score = -math.inf
     job.goal.prepare(job.original.predict)
     for candidate in track(candidates, "Trying methods"):
         if lacking := candidate.lacking(offered):
@@ -38,18 +41,21 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
         outcome = candidate.run(job, settings)
         outcome.chosen = asdict(settings) | outcome.chosen
         tried.append({"method": candidate.name, "goal_met": outcome.check.met, **outcome.check.figures})
+        if outcome.check.score > top_score:
+            top_score = outcome.check.score
+            closest = [f"The closest was {candidate.name}. {' '.join(outcome.check.missed)}"]
         if outcome.check.met and (best is None or outcome.check.score > best[1].check.score):
             best = candidate.name, outcome, job.model.snapshot()
     job.reset()
     if best is None:
-        reason = "No method clearly lifted the worst validation group at a bearable cost, so nothing changed."
-        check = replace(job.goal.check(job.original.predict), missed=[reason])
+        reason = "No method gave a clear gain on validation images at a bearable cost, so nothing changed."
+        check = replace(job.goal.check(job.original.predict), missed=[reason, *closest])
         return Outcome(check, {}, tried, {"chosen_method": None, "reason": reason, "skipped": skipped})
     name, outcome, weights = best
     job.model.restore(weights)
     figures = outcome.check.figures
     reason = (
-        f"Of the {len(tried)} methods tried, {name} did best by its worst and mean validation group: the worst went "
+        f"Of the {len(tried)} methods tried, {name} did best by its weakest and mean validation groups: the worst went "
         f"from {figures['original_worst_group_accuracy']:.1f}% to {figures['worst_group_accuracy']:.1f}%, and "
         f"accuracy from {figures['original_accuracy']:.1f}% to {figures['accuracy']:.1f}%."
     )

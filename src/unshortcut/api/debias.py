@@ -1,9 +1,10 @@
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from unshortcut.algorithms.registry import find_method
+from unshortcut.algorithms.registry import Method, find_method
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
@@ -13,7 +14,8 @@ from unshortcut.datasets.groups import most_telling_group
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.listing import RESERVED_COLUMNS
-from unshortcut.engine.group_goal import GroupGoal
+from unshortcut.engine.goal import Outcome
+from unshortcut.engine.group_goal import GroupCheck, GroupGoal
 from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
 from unshortcut.models.hardware import repeatable
@@ -71,10 +73,22 @@ def debias(
             session,
             joined,
             lambda: _job(session, joined, images, columns, conditions, seed),
-            chosen,
+            _naming_groups(chosen),
             settings,
             lambda _: described,
         )
+
+
+def _naming_groups(method: Method) -> Method:
+    """The same method, whose details also say which groups its figures are about."""
+
+    def run(job: Job, options: Any) -> Outcome:
+        outcome = method.function(job, options)
+        if isinstance(outcome.check, GroupCheck):
+            outcome.details |= outcome.check.details
+        return outcome
+
+    return replace(method, function=run)
 
 
 def _columns(session: Session, named: list[str], conditions: dict[str, str] | None) -> list[str]:
@@ -114,7 +128,7 @@ def _job(
     return Job(
         kind="debias",
         model=joined.model,
-        goal=GroupGoal(val, columns, cues, generator, session.notes),
+        goal=GroupGoal(train, val, columns, cues, generator, session.notes),
         train=train,
         val=val,
         forget=train - (train - biased),

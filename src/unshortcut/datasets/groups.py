@@ -63,8 +63,26 @@ def most_telling_group(train: Images, columns: Sequence[str]) -> dict[str, str]:
     return max(terms, key=lambda term: term[0])[1]
 
 
+def pair_ids(images: Images) -> Tensor:
+    """Numbers from 0, in order of appearance, that only an image's counterfactuals share with it."""
+    table = images.table
+    pairs = table["pair"] if "pair" in table else [""] * len(table)
+    keys = zip(pairs, images.labels.tolist(), images.rows.tolist(), strict=True)
+    seen: dict[object, int] = {}
+    return torch.tensor(
+        [seen.setdefault((pair, label) if pair else row, len(seen)) for pair, label, row in keys], dtype=torch.long
+    )
+
+
+def deal(images: Images, strata: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Each image's random place within its stratum, and the places there. Counterfactuals share one place."""
+    pairs = pair_ids(images)
+    shared = torch.zeros(len(pairs.unique()), dtype=torch.long).scatter_reduce(0, pairs, strata, "amax")
+    return rank_within(shared, generator)[pairs], shared.bincount()[shared][pairs]
+
+
 def hold_out(train: Images, strata: Tensor, generator: torch.Generator) -> tuple[Images, Images]:
     """Split into (train, validation) with a share of every stratum. A lone image stays in train."""
-    sizes = strata.bincount()[strata]
-    held = rank_within(strata, generator) < (sizes * HELD_OUT_SHARE).ceil().minimum(sizes - 1)
+    places, sizes = deal(train, strata, generator)
+    held = places < (sizes * HELD_OUT_SHARE).ceil().minimum(sizes - 1)
     return train[~held], train[held]

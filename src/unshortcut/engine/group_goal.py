@@ -1,24 +1,45 @@
-"""The goal of `debias`: a better worst group on validation data, above a floor on accuracy."""
+"""The goal of `debias`: a gain on validation images that luck does not explain, at a bearable cost."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 from torch import Tensor
 
 from unshortcut.datasets.cues import Cue
-from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Check
 from unshortcut.engine.network import Predict
+from unshortcut.engine.validation import ValidationSet
 from unshortcut.progress import Notes
 
 MAX_ACCURACY_DROP = 10.0
-MIN_GROUP_SIZE = 5
-WORST_IMAGES = 30
-SCORED_IMAGES = 1200
+MIN_GAIN = 5.0
+# Above the usual 2, since the best of many candidates is kept.
+STANDARD_ERRORS = 2.5
+MIN_CONFLICTING = 10
+RANKED_IMAGES = 30
+
+
+@dataclass(frozen=True)
+class GroupCheck(Check):
+    """`details` names the groups behind the figures."""
+
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class _Gain(NamedTuple):
+    points: float
+    error: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.points >= max(MIN_GAIN, STANDARD_ERRORS * self.error)
+
+    @property
+    def is_loss(self) -> bool:
+        return self.points < -STANDARD_ERRORS * self.error
 
 
 class GroupGoal:
@@ -28,36 +49,21 @@ class GroupGoal:
 
     def __init__(
         self,
+        train: Images,
         val: Images,
         columns: Sequence[str],
         cues: Sequence[Cue],
         generator: torch.Generator,
         notes: Notes,
     ) -> None:
-        strata = group_ids(val, columns)
-        real = val.sample_each(strata, max(20, SCORED_IMAGES // len(strata.unique())), generator)
-        real_strata = group_ids(real, columns)
-        # Undoes the sampling, so that accuracy is that of the whole validation split.
-        self._weights = (strata.bincount() / real_strata.bincount())[real_strata] / len(val)
-        self.parts = [real]
-        frames = [self._frame(real, columns)]
-        for cue in cues:
-            pasted = self._lacking(real, cue)
-            if len(pasted):
-                notes.add(f"Validation lacks images of some classes with {cue}, so the cue was pasted in.")
-                self.parts.append(replace(pasted, edit=cue.paste))
-                frames.append(self._frame(pasted, columns).assign(**cue.conditions))
-        frame = pd.concat(frames, ignore_index=True)
-        self._labels = torch.cat([part.labels for part in self.parts])
-        self._groups = self._scored_groups(frame, columns, notes)
-        self._before: tuple[float, float, float] | None = None
+        self._set = ValidationSet(train, val, columns, cues, generator, notes)
+        self._has_attributes = bool(columns)
+        self.parts = self._set.parts
+        self._before: Tensor | None = None
 
     def prepare(self, predict: Predict) -> None:
         if self._before is None:
-            accuracy, by_group = self._measure(self.logits(predict))
-            worst, size = self._worst(by_group)
-            # The best of many candidates gains about one standard error by luck alone.
-            self._before = accuracy, worst, max(1.0, math.sqrt(worst * (100 - worst) / size))
+            self._before = self._hits(self.logits(predict))
 
     def is_promising(self, predict: Predict) -> bool:
         return True
@@ -73,62 +79,78 @@ class GroupGoal:
         assert self._before is not None
         if not logits.isfinite().all():
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
-        old_accuracy, old_worst, least_gain = self._before
-        accuracy, by_group = self._measure(logits)
-        worst, mean = self._worst(by_group)[0], by_group.mean().item()
-        collapsed = old_accuracy - accuracy > MAX_ACCURACY_DROP
-        missed = []
-        if worst < old_worst + least_gain:
-            missed.append(
-                f"The worst validation group went from {old_worst:.1f}% to {worst:.1f}%, which is no clear gain."
-            )
+        before, after, groups = self._before, self._hits(logits), self._set.groups
+        old, new = (torch.stack([hits[group.members].mean() for group in groups]) for hits in (before, after))
+        figures = self._figures(after, new) | {f"original_{k}": v for k, v in self._figures(before, old).items()}
+        # Validation that shares the bias rewards the shortcut, so a fall there is fair if the groups gain as much.
+        fall = figures["original_accuracy"] - figures["accuracy"]
+        collapsed = fall > MAX_ACCURACY_DROP + max((new - old).mean().item(), 0)
+        missed = self._doubts(after - before, old, new, figures)
         if collapsed:
-            missed.append(f"Validation accuracy fell from {old_accuracy:.1f}% to {accuracy:.1f}%.")
-        figures = {
-            "worst_group_accuracy": worst,
-            "mean_group_accuracy": mean,
-            "accuracy": accuracy,
-            "original_worst_group_accuracy": old_worst,
-            "original_accuracy": old_accuracy,
-        }
-        # One small group's accuracy is noisy, so the mean over groups settles close calls.
-        return Check(worst + mean - 100 * collapsed, figures, missed, collapsed=collapsed)
-
-    def _measure(self, logits: Tensor) -> tuple[float, Tensor]:
-        correct = 100 * (logits.argmax(1) == self._labels).double()
-        accuracy = (correct[: len(self._weights)] * self._weights).sum().item()
-        return accuracy, torch.stack([correct[members].mean() for members in self._groups])
-
-    def _worst(self, by_group: Tensor) -> tuple[float, int]:
-        """Accuracy and size of the worst group, joined by the next worst while it is too small to judge."""
-        accuracies, order = by_group.sort(stable=True)
-        sizes = torch.tensor([len(members) for members in self._groups])[order]
-        taken = sizes * (sizes.cumsum(0) - sizes < min(WORST_IMAGES, len(self._labels) / 8))
-        return (accuracies @ taken.double() / taken.sum()).item(), int(taken.sum())
-
-    @staticmethod
-    def _frame(images: Images, columns: Sequence[str]) -> pd.DataFrame:
-        return images.table[list(columns)].assign(label=images.labels.numpy())
-
-    @staticmethod
-    def _lacking(real: Images, cue: Cue) -> Images:
-        """The images without the cue, of classes that have too few with it."""
-        carries = cue.carried_by(real)
-        counts = real[carries].labels.bincount(minlength=int(real.labels.max()) + 1)
-        return real[~carries & (counts[real.labels] < MIN_GROUP_SIZE)]
-
-    @staticmethod
-    def _scored_groups(frame: pd.DataFrame, columns: Sequence[str], notes: Notes) -> list[Tensor]:
-        keys = [["label", column] for column in columns] or [["label"]]
-        groups = [torch.tensor(members) for key in keys for members in frame.groupby(key).indices.values()]
-        large = [members for members in groups if len(members) >= MIN_GROUP_SIZE]
-        possible = sum(math.prod(frame[column].nunique() for column in key) for key in keys)
-        if large and len(large) < possible:
-            notes.add(
-                f"{possible - len(large)} of {possible} groups have fewer than {MIN_GROUP_SIZE} validation "
-                "images and could not be checked one by one."
+            missed.append(
+                f"Validation accuracy fell from {figures['original_accuracy']:.1f}% to {figures['accuracy']:.1f}%."
             )
-        small = [members for members in groups if len(members) < MIN_GROUP_SIZE]
-        # The rare groups are usually the harmed ones, so together they count as one.
-        pooled = [torch.cat(small)] if sum(map(len, small)) >= MIN_GROUP_SIZE else []
-        return large + pooled if large else groups
+        rows = [
+            group.described | {"accuracy": accuracy, "original_accuracy": original}
+            for group, accuracy, original in zip(groups, new.tolist(), old.tolist(), strict=True)
+        ]
+        details = {"worst_group": rows[new.argmin()], "original_worst_group": rows[old.argmin()], "groups": rows}
+        score = self._weak_end(new) + new.mean().item() - 100 * collapsed
+        return GroupCheck(score, figures, missed, collapsed=collapsed, details=details)
+
+    def _hits(self, logits: Tensor) -> Tensor:
+        return 100 * (logits.argmax(1) == self._set.labels).double()
+
+    def _figures(self, hits: Tensor, by_group: Tensor) -> dict[str, float]:
+        figures = {"worst_group_accuracy": by_group.min(), "mean_group_accuracy": by_group.mean()}
+        figures["accuracy"] = hits @ self._set.weights
+        if self._set.conflicting.any():
+            figures["conflicting_accuracy"] = hits[self._set.conflicting].mean()
+        return {name: value.item() for name, value in figures.items()}
+
+    def _doubts(self, change: Tensor, old: Tensor, new: Tensor, figures: dict[str, float]) -> list[str]:
+        """Why this is no real gain, if it is none."""
+        conflicting, worst = self._set.conflicting, self._set.groups[old.argmin()]
+        if self._has_attributes and conflicting.sum() < MIN_CONFLICTING:
+            return [
+                f"Validation has {int(conflicting.sum())} images that conflict with the bias, and no cue was found to "
+                f"make more, so no gain can be measured. Add at least {MIN_CONFLICTING} to the val split."
+            ]
+        rise = (new.min() - old.min()).item()
+        worst_went = (
+            f"The worst validation group went from {old.min():.1f}% ({worst}) "
+            f"to {new.min():.1f}% ({self._set.groups[new.argmin()]})"
+        )
+        if rise < 0:
+            return [f"{worst_went}."]
+        lifts_worst = _Gain(rise, self._gain(change, worst.members).error).is_clear
+        if not self._has_attributes:
+            # Trading one class for another lifts the worst class too, and removes no bias.
+            overall = self._gain(change, slice(None))
+            is_real = lifts_worst and overall.points >= STANDARD_ERRORS * overall.error
+            return (
+                [] if is_real else [f"{worst_went} and all images gained {overall.points:.1f} points: no clear gain."]
+            )
+        if self._gain(change, conflicting & self._set.is_real).is_loss and not (lifts_worst and not worst.copies):
+            return ["The real images that conflict with the bias got worse."]
+        # While some groups go unchecked, a usual group may be the worst of the rest and far from the worst of all.
+        if self._gain(change, conflicting).is_clear or (lifts_worst and (worst.conflicts or self._set.is_complete)):
+            return []
+        return [
+            f"{worst_went}, and the {int(conflicting.sum())} images that conflict with the bias from "
+            f"{figures['original_conflicting_accuracy']:.1f}% to {figures['conflicting_accuracy']:.1f}%: no clear gain."
+        ]
+
+    def _gain(self, change: Tensor, members: Tensor | slice) -> _Gain:
+        """The mean change, with McNemar's standard error. An image and its counterfactuals count as one draw."""
+        change, units = change[members], self._set.units[members]
+        if not len(change):
+            return _Gain(0.0, 0.0)
+        return _Gain(change.mean().item(), units.bincount(change).norm().item() / len(change))
+
+    def _weak_end(self, by_group: Tensor) -> float:
+        """Ranks candidates by their weakest quarter of groups, since one small group alone is noisy."""
+        accuracies, order = by_group.sort(stable=True)
+        sizes = torch.tensor([len(group.members) for group in self._set.groups])[order]
+        is_taken = (sizes.cumsum(0) - sizes < RANKED_IMAGES) | (torch.arange(len(sizes)) < len(sizes) / 4)
+        return (accuracies[is_taken] @ sizes[is_taken].double() / sizes[is_taken].sum()).item()

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from unshortcut.datasets.groups import group_ids
-from unshortcut.datasets.images import Images, rank_within
+from unshortcut.datasets.groups import deal, group_ids
+from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Check, Outcome
 from unshortcut.engine.group_goal import GroupGoal
 from unshortcut.engine.job import Job
@@ -51,14 +51,15 @@ def cross_fit(
 ) -> Outcome:
     """Like `choose`, for `fit(images, **setting)`, which learns from validation images.
 
-    Every image is scored by a fit that did not see it. The best setting is then fitted on them all.
+    Every image is scored by a fit that saw neither it nor a counterfactual of it. The best setting is then fitted
+    on them all.
     """
     goal = job.goal
     assert isinstance(goal, GroupGoal)
     goal.prepare(predict)
     generator = torch.Generator().manual_seed(job.seed)
     fold_of = torch.zeros(job.val.total_rows, dtype=torch.long)
-    fold_of[job.val.rows] = rank_within(group_ids(job.val, job.attributes), generator) % folds
+    fold_of[job.val.rows] = deal(job.val, group_ids(job.val, job.attributes), generator)[0] % folds
     scored_folds = torch.cat([fold_of[part.rows] for part in goal.parts])
     val = job.val.sample_evenly(group_ids(job.val, job.attributes), FITTED_IMAGES, generator)
 
