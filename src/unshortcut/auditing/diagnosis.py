@@ -14,7 +14,7 @@ from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.groups import attribute_ids, balancing_weights, group_ids
 from unshortcut.datasets.images import Images, rank_within
 from unshortcut.metrics.estimates import Estimate, percentage, with_intervals
-from unshortcut.numerics.linear_models import standardiser
+from unshortcut.numerics.linear_models import ridge, standardiser
 
 MAX_PROBED = 2000
 
@@ -77,7 +77,6 @@ def _attribute_figures(subject: Subject) -> dict[str, Any]:
 
 def _read_attribute(subject: Subject) -> _Reading | None:
     """Two-fold cross-fitting on test images, so that no image is scored by a probe that saw it."""
-    from sklearn.linear_model import Ridge
 
     def groups_of(images: Images) -> Tensor:
         # Numbered by first appearance, so that models with other output orders draw the same images.
@@ -103,11 +102,11 @@ def _read_attribute(subject: Subject) -> _Reading | None:
     hits = torch.zeros(len(images), dtype=torch.bool)
     for fitted in (first, ~first):
         mean, spread = standardiser(features[fitted])
-        scaled = ((features - mean) / spread).numpy()
+        scaled = (features - mean) / spread
         weights = balancing_weights(groups[fitted]) * fitted.sum()
-        probe = Ridge(alpha=math.sqrt(scaled.shape[1]))
-        probe.fit(scaled[fitted.numpy()], F.one_hot(values[fitted], offered.shape[1]).numpy(), weights.numpy())
-        scores = torch.tensor(probe.predict(scaled[~fitted.numpy()])).masked_fill(~offered[~fitted], -torch.inf)
+        targets = F.one_hot(values[fitted], offered.shape[1])
+        matrix, bias = ridge(scaled[fitted], targets, math.sqrt(scaled.shape[1]), weights)
+        scores = (scaled[~fitted] @ matrix + bias).masked_fill(~offered[~fitted], -torch.inf)
         hits[~fitted] = scores.argmax(1) == values[~fitted]
     return _Reading(hits, groups, 1 / offered.sum(1).double(), subject.is_forgotten(images))
 

@@ -14,13 +14,36 @@ def standardiser(features: Tensor) -> tuple[Tensor, Tensor]:
     return features.mean(0), spread.where(spread > 1e-12, 1.0)
 
 
+def standardised(features: Tensor) -> Tensor:
+    """Each feature at mean 0 and spread 1, in float64. One that varies only by rounding becomes 0."""
+    features = features.double()
+    spread = features.std(0, correction=0)
+    varies = spread > 1e-6 * features.abs().amax(0)
+    return (features - features.mean(0)) / spread.where(varies, torch.inf)
+
+
+def ridge(inputs: Tensor, targets: Tensor, penalty: float, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Minimise the sum of weights x squared errors + penalty |W|^2, and return W and the bias, in float64.
+
+    A prediction is `inputs @ W + bias`.
+    """
+    inputs, targets = inputs.double(), targets.double()
+    weights = torch.ones_like(inputs[:, 0]) if weights is None else weights.double()
+    input_mean, target_mean = (weights @ each / weights.sum() for each in (inputs, targets))
+    design, aims = weights.sqrt()[:, None] * (inputs - input_mean), weights.sqrt()[:, None] * (targets - target_mean)
+    # Whichever of the two equal forms has the smaller system.
+    is_dual = len(design) < design.shape[1]
+    gram = design @ design.T if is_dual else design.T @ design
+    gram.diagonal().add_(penalty)
+    matrix = design.T @ torch.linalg.solve(gram, aims) if is_dual else torch.linalg.solve(gram, design.T @ aims)
+    return matrix, target_mean - input_mean @ matrix
+
+
 def ridge_scores(known: Tensor, labels: Tensor, unknown: Tensor) -> Tensor:
     """Class scores by ridge regression on standardised features, which rescaling a feature cannot fool."""
-    mean, spread = standardiser(known.double())
-    known = (known.double() - mean) / spread
-    kernel = known @ known.T + known.shape[1] * torch.eye(len(known))
-    weights = known.T @ torch.linalg.solve(kernel, F.one_hot(labels).double())
-    return torch.cat([(chunk.double() - mean) / spread @ weights for chunk in unknown.split(4096)])
+    known, unknown = standardised(torch.cat([known, unknown])).split([len(known), len(unknown)])
+    matrix, bias = ridge(known, F.one_hot(labels), known.shape[1])
+    return unknown @ matrix + bias
 
 
 def lasso_logistic(
