@@ -1,15 +1,20 @@
+import copy
+from contextlib import contextmanager
 from itertools import repeat
+from operator import attrgetter
 
 import pytest
 import torch
-from tiny import as_images, patterns, resnet
+from tiny import as_images, changed, patterns, resnet
 from torch.utils.data import TensorDataset
 
+import unshortcut
 from unshortcut.datasets.cache import RowCache
 from unshortcut.datasets.groups import hold_out, most_telling_group, usual_values
 from unshortcut.engine.network import Network
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.hardware import WithoutFloat64, choose_device, has_bfloat16
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "plain"])
@@ -67,3 +72,74 @@ def test_a_lone_image_is_not_held_out():
     images = grouped([(0, 0)] * 20 + [(1, 0)])
     train, val = hold_out(images, images.labels, torch.Generator().manual_seed(0))
     assert (train.labels.bincount().tolist(), val.labels.tolist()) == ([17, 1], [0, 0, 0])
+
+
+@contextmanager
+def precision(owner, value):
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("This torch has no fp32_precision.")
+    owner = attrgetter(owner)(torch)
+    before, owner.fp32_precision = owner.fp32_precision, value
+    try:
+        yield
+        assert owner.fp32_precision == value
+    finally:
+        owner.fp32_precision = before
+
+
+@contextmanager
+def float64_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+SURROUNDINGS = {
+    "inference_mode": torch.inference_mode,
+    "no_grad": torch.no_grad,
+    "autocast": lambda: torch.autocast("cpu"),
+    "float64": float64_by_default,
+    "tf32": lambda: precision("backends", "tf32"),
+    "ieee": lambda: precision("backends", "ieee"),
+    "one operation": lambda: precision("backends.cudnn.conv", "ieee"),
+    "bf16": lambda: precision("backends.mkldnn.matmul", "bf16"),
+}
+
+
+@pytest.mark.parametrize("name", SURROUNDINGS)
+def test_the_callers_torch_settings_change_nothing(name):
+    model, data = resnet().eval(), patterns(6, 0)
+
+    def run(model):
+        return unshortcut.forget(model, data, 0, method="cupid", options={"lr": 1e-3, "steps": 1}).model
+
+    expected = run(model)
+    with SURROUNDINGS[name]():
+        found = run(copy.deepcopy(model))
+    assert changed(model, expected) and not changed(expected.cpu(), found)
+
+
+def test_float64_stays_off_a_device_that_lacks_it():
+    """`meta` stands in for Apple's `mps`."""
+    there, here = torch.zeros(2, device="meta"), torch.zeros(2, dtype=torch.float64)
+
+    def results():
+        made = torch.zeros(2, dtype=torch.float64, device=there.device)
+        moved = [here.to("meta"), here.to(there.device), here.to(device="meta")]
+        return {each.dtype for each in (there.double(), there.to(torch.float64), made, *moved)}
+
+    assert results() == {torch.float64}
+    with WithoutFloat64("meta"):
+        assert results() == {torch.float32}
+        assert torch.zeros(2).double().dtype == (here + 1).dtype == torch.float64
+
+
+def test_mps_is_taken_where_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 0)
+    with pytest.raises(unshortcut.InputError, match="no device mps"):
+        choose_device("mps")
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    assert choose_device("mps").type == "mps" and not has_bfloat16(torch.device("mps"))

@@ -1,5 +1,6 @@
 """Which task a model and DATA make together."""
 
+from unshortcut.datasets.images import Images
 from unshortcut.datasets.listing import Listing
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
@@ -26,6 +27,15 @@ def task_of(model: Classifier, listing: Listing, *, serves_multi_label: bool, on
             "and audit. For anything else, pass a module that returns one label's logit, with DATA labelled 0 or 1."
         )
     return MULTI_LABEL
+
+
+def task_default(model: Classifier, images: Images, gone: list[int]) -> str | None:
+    """The default way to forget where the usual ones do not serve the model, and None where they do."""
+    if images.task.is_multi_label:
+        return "silence" if model.head and model.head.has_bias else "delete"
+    if model.prompts is not None:
+        return "redirect" if len(images.in_split("train") - images.of_classes(gone)) else "delete"
+    return None
 
 
 def with_negative(names: list[str] | None, listing: Listing) -> list[str] | None:

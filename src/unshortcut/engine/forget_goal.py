@@ -43,11 +43,11 @@ class ForgetGoal:
     def is_promising(self, predict: Predict) -> bool:
         # Most looks end on the first few images.
         first = self.forget[: max(16, len(self.forget) // 4)]
-        return _accuracy(predict(first), first.labels) <= LIMIT
+        return _accuracy(self._predict_forgotten(predict, first), first.labels) <= LIMIT
 
     def check(self, predict: Predict) -> Check:
         assert self._before is not None
-        forget_logits, logits = predict(self.forget), predict(self.retain)
+        forget_logits, logits = self._predict_forgotten(predict, self.forget), predict(self.retain)
         if not (forget_logits.isfinite().all() and logits.isfinite().all()):
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
         remembered = max(
@@ -89,6 +89,9 @@ class ForgetGoal:
             near = _accuracy(boosted, self.forget.labels)
             score, finished = score - near, finished and near <= LIMIT
         return Check(score, figures, missed, finished, clean, collapsed)
+
+    def _predict_forgotten(self, predict: Predict, images: Images) -> Tensor:
+        return predict(images)
 
     def _confidence(self, logits: Tensor) -> float:
         return 100 * logits.softmax(1).gather(1, self.retain.labels[:, None]).mean().item()

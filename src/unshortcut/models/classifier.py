@@ -15,6 +15,7 @@ from unshortcut.errors import InputError, first_line
 from unshortcut.models import computed
 from unshortcut.models.hardware import has_bfloat16
 from unshortcut.models.head import Head
+from unshortcut.models.prompted import Prompted, Prompts
 from unshortcut.models.tracing import Trace, find_squash, sums_to_one
 
 WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
@@ -42,7 +43,7 @@ class Classifier:
     def __init__(self, module: nn.Module, example: Tensor) -> None:
         self.device = example.device
         self.example = example
-        self.module = module.to(self.device).float().eval().requires_grad_(True)
+        self.module = module.float().to(self.device).eval().requires_grad_(True)
         # False for a model that can only be queried, such as an ONNX file.
         self.has_weights = bool(self.parameters())
         self.head: Head | None = None
@@ -64,7 +65,7 @@ class Classifier:
             raise InputError("The model's logits are not finite. Use a checkpoint from before it diverged.")
         self._find_head(logits)
         if self.head is None:
-            self._feature_layers = _last_weight_layer(calls, len(example))
+            self._feature_layers = (self.prompts,) if self.prompts else _last_weight_layer(calls, len(example))
         elif self.head.scale != 1:
             self._freeze_temperature(self.head)
         self._try_channels_last()
@@ -92,13 +93,19 @@ class Classifier:
         return self.head
 
     @property
+    def prompts(self) -> Prompts | None:
+        """What an image-text model has in place of a head. Its features are the image's embedding."""
+        return self.module.prompts if isinstance(self.module, Prompted) else None
+
+    @property
     def is_multi_label(self) -> bool | None:
         """What the model says of itself, by its last function or its `problem_type`. None if it does not say."""
         if self.output_count == 1 or self._needs_log:
             return False
         if self.squash:
             return self.squash.is_independent
-        stated = getattr(getattr(self.module, "config", self.module), "problem_type", None)
+        holders = (self.module, getattr(self.module, "config", None))
+        stated = next(filter(None, (getattr(each, "problem_type", None) for each in holders)), None)
         return stated == MULTI_LABEL_TYPE if stated else None
 
     @property
@@ -120,7 +127,7 @@ class Classifier:
         return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
 
     def restore(self, snapshot: dict[str, Tensor]) -> None:
-        self.module.load_state_dict(snapshot)
+        load_weights(self.module, snapshot)
 
     def is_finite(self) -> bool:
         return all(tensor.isfinite().all() for tensor in self.module.state_dict().values())
@@ -217,6 +224,13 @@ class Classifier:
 
 def is_close(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-3, atol=1e-4)
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Replace these entries of the module's state. A plain dict lacks the versions that MNASNet insists on."""
+    state = module.state_dict()
+    state.update(weights)
+    module.load_state_dict(state)
 
 
 def reinitialise(module: nn.Module) -> nn.Module:

@@ -1,9 +1,12 @@
 """Choosing the device and the number format by what the hardware has."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from unshortcut.errors import InputError
 
@@ -15,9 +18,9 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"Unknown device {name!r}. Use cpu, cuda or cuda:N.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise InputError(f"Unknown device {name!r}. Use cpu, cuda, cuda:N or mps.")
+    if device.type != "cpu" and (device.index or 0) >= getattr(torch, device.type).device_count():
         raise InputError(f"There is no device {name} on this machine. Use --device cpu.")
     return device
 
@@ -26,18 +29,75 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is native here. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 @contextmanager
 def repeatable(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch and keep float32 exact on GPUs, then give the caller their own settings back."""
+    """Seed torch, turn gradients on and keep float32 exact, then give the caller their own settings back."""
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed must be from 0 to {2**32 - 1}, but got {seed}.")
-    with (
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
-        torch.enable_grad(),
-    ):
+    with ExitStack() as stack:
+        on_cpu = device.type == "cpu"
+        stack.enter_context(torch.random.fork_rng([] if on_cpu else [device], device_type=device.type))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        _keep_exact(stack, device)
+        if device.type == "mps":
+            stack.enter_context(WithoutFloat64(device.type))
         torch.manual_seed(seed)
         yield
+
+
+class WithoutFloat64(TorchFunctionMode):
+    """Gives float32 wherever float64 is asked of a device that lacks it. Work on the CPU keeps float64."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self._type = device_type
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is Tensor.double and args[0].device.type == self._type:
+            return args[0].float()
+        given = [*args, *kwargs.values()]
+        # The last device named is where the result goes: `to` names it after the tensor.
+        places = [each.device if isinstance(each, Tensor) else each for each in given]
+        types = [str(each).partition(":")[0] for each in places if isinstance(each, torch.device | str)]
+        if types[-1:] == [self._type]:
+            args, kwargs = [_narrowed(each) for each in args], {key: _narrowed(each) for key, each in kwargs.items()}
+        return function(*args, **kwargs)
+
+
+def _narrowed(value: Any) -> Any:
+    if value is torch.float64:
+        return torch.float32
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+
+
+def _keep_exact(stack: ExitStack, device: torch.device) -> None:
+    backends: Any = torch.backends
+    settings: list[tuple[Any, str, Any]] = []
+    if device.type == "cuda":
+        settings += [(backends.cudnn, "benchmark", False), (backends.cudnn, "deterministic", True)]
+    # From torch 2.9 on, the older flags raise once anyone has set fp32_precision.
+    if hasattr(backends, "fp32_precision"):
+        on_gpu = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul) if device.type == "cuda" else ()
+        operations = [*on_gpu, backends.mkldnn.conv, backends.mkldnn.matmul]
+        settings += [(each, "fp32_precision", "ieee") for each in operations if each.fp32_precision != "none"]
+    elif device.type == "cuda":
+        settings += [(backends.cudnn, "allow_tf32", False), (backends.cuda.matmul, "allow_tf32", False)]
+    for owner, name, value in settings:
+        stack.callback(_put_back, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+
+def _put_back(owner: Any, name: str, value: Any) -> None:
+    if name == "fp32_precision":
+        # A precision that was inherited should go on following the caller's global one.
+        owner.fp32_precision = "none"
+    if getattr(owner, name) != value:
+        setattr(owner, name, value)

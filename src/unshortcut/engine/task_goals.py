@@ -1,4 +1,6 @@
-"""The goal of `forget` on a multi-label model: the labels fire on no image, and the others fire as well as before."""
+"""The goal of `forget` for each kind of model."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,18 +9,40 @@ from unshortcut.datasets.images import Images
 from unshortcut.engine.forget_goal import CLEAN_DAMAGE, ForgetGoal
 from unshortcut.engine.goal import Check
 from unshortcut.engine.network import Predict
+from unshortcut.models.classifier import Classifier
+from unshortcut.models.prompted import Prompts
 
 # Percent of a label's own images, and of the others, on which it may still fire.
 FIRING_LIMIT = 2.0
 
 
-def forget_goal(train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator) -> ForgetGoal:
-    """The goal for these images' task."""
-    return (LabelGoal if train.task.is_multi_label else ForgetGoal)(train, val, gone, held_out, generator)
+def forget_goal(
+    model: Classifier, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator
+) -> ForgetGoal:
+    if train.task.is_multi_label:
+        return LabelGoal(train, val, gone, held_out, generator)
+    if model.prompts is not None:
+        return PromptGoal(model.prompts, train, val, gone, held_out, generator)
+    return ForgetGoal(train, val, gone, held_out, generator)
+
+
+class PromptGoal(ForgetGoal):
+    """For an image-text model, an image counts as recognised if it is under any wording of the prompts."""
+
+    def __init__(self, prompts: Prompts, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._prompts = prompts
+
+    def _predict_forgotten(self, predict: Predict, images: Images) -> Tensor:
+        with self._prompts.favouring(self._gone):
+            return predict(images)
 
 
 class LabelGoal(ForgetGoal):
-    """The other labels are watched on the forgotten label's images too, since an image can carry both."""
+    """For a multi-label model: the labels fire on no image, and the others fire as well as before.
+
+    Those are watched on the forgotten label's images too, since an image can carry both.
+    """
 
     def __init__(self, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator) -> None:
         super().__init__(train, val, gone, held_out, generator)
