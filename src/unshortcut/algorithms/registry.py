@@ -9,7 +9,7 @@ from unshortcut.engine.job import Job, JobKind
 from unshortcut.engine.search import StepOptions, search_depths
 from unshortcut.errors import InputError, unknown
 
-Need = Literal["retain", "attributes", "biased-rows", "cue", "every-class", "head", "head-bias"]
+Need = Literal["retain", "attributes", "biased-rows", "cue", "every-class", "head", "head-bias", "multi-label"]
 Run = TypeVar("Run", bound=Callable[[Job, Any], Outcome])
 
 NEEDS: dict[Need, str] = {
@@ -20,6 +20,7 @@ NEEDS: dict[Need, str] = {
     "every-class": "images of every class of the model",
     "head": "a model that ends in a linear layer",
     "head-bias": "a model that ends in a linear layer with a bias",
+    "multi-label": "a multi-label model",
 }
 
 
@@ -30,6 +31,7 @@ class Method:
     needs: tuple[Need, ...]
     options: type
     function: Callable[[Job, Any], Outcome]
+    multi_label: bool = False
 
     def run(self, job: Job, options: Any) -> Outcome:
         if isinstance(options, StepOptions):
@@ -41,7 +43,10 @@ class Method:
         return (self.function.__doc__ or "").partition("\n")[0]
 
     def lacking(self, offered: Collection[Need]) -> list[str]:
-        return [NEEDS[need] for need in self.needs if need not in offered]
+        unserved = (
+            ["a model that picks one class per image"] if "multi-label" in offered and not self.multi_label else []
+        )
+        return unserved + [NEEDS[need] for need in self.needs if need not in offered]
 
     def require(self, kind: JobKind, offered: Collection[Need]) -> None:
         if lacking := self.lacking(offered):
@@ -54,13 +59,13 @@ class Method:
 METHODS: dict[str, Method] = {}
 
 
-def method(name: str, *jobs: JobKind, needs: tuple[Need, ...] = ()) -> Callable[[Run], Run]:
+def method(name: str, *jobs: JobKind, needs: tuple[Need, ...] = (), multi_label: bool = False) -> Callable[[Run], Run]:
     """Register `run(job, options)`. The annotation of `options` is the dataclass that `--set` fills."""
 
     def register(run: Run) -> Run:
         if name in METHODS:
             raise ValueError(f"Two methods are named {name!r}.")
-        METHODS[name] = Method(name, jobs, needs, get_type_hints(run)["options"], run)
+        METHODS[name] = Method(name, jobs, needs, get_type_hints(run)["options"], run, multi_label)
         return run
 
     return register
@@ -76,7 +81,7 @@ def find_method(name: str, kind: JobKind) -> Method:
 
 
 def offered_by(job: Job) -> set[Need]:
-    head, covered = job.model.head, set(job.train.labels.tolist()) | set(job.gone)
+    head, covered = job.model.head, set(job.train.present) | set(job.gone)
     holds: dict[Need, object] = {
         "retain": len(job.retain),
         "attributes": job.attributes,
@@ -85,5 +90,6 @@ def offered_by(job: Job) -> set[Need]:
         "every-class": len(covered) == job.model.class_count,
         "head": head,
         "head-bias": head and head.has_bias,
+        "multi-label": job.train.task.is_multi_label,
     }
     return {need for need, value in holds.items() if value}

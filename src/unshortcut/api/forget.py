@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from unshortcut.datasets.labels import LabelMap
 from unshortcut.engine.forget_goal import ForgetGoal
 from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
+from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
 from unshortcut.options import build_options
@@ -25,6 +27,7 @@ def forget(
     classes: Names,
     *,
     out: PathLike | None = None,
+    drop_output: bool = False,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
     arch: str | None = None,
@@ -36,7 +39,10 @@ def forget(
     device: str | torch.device | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Return a copy of `model` that has forgotten `classes`. `data` may hold only their images."""
+    """Return a copy of `model` that has forgotten `classes`. `data` may hold only their images.
+
+    `drop_output` also takes their outputs and names out of the model.
+    """
     chosen = find_method(method or DEFAULT_METHOD, "forget")
     settings: Any = build_options(chosen.options, options, chosen.name)
     session = Session(
@@ -50,6 +56,8 @@ def forget(
     with repeatable(seed, session.device):
         joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
         targets = _targets(session, joined, as_names(classes))
+        if drop_output:
+            require_droppable(joined.stored, joined.model, {*joined.dropped, *targets})
         head, remaining = joined.model.head, joined.model.class_count - len({*targets, *joined.forgotten_earlier})
         # Without a bias, the mean of one remaining row would tie with it.
         if method is None and (head is None or (remaining == 1 and not head.has_bias)):
@@ -66,7 +74,10 @@ def forget(
                 "retain_checked": job.goal.checks_retain,
             }
 
-        return run_method(session, joined, lambda: _job(session, joined, targets, seed), chosen, settings, describe_job)
+        make_job = partial(_job, session, joined, targets, seed)
+        return run_method(
+            session, joined, make_job, chosen, settings, describe_job, drop=targets if drop_output else ()
+        )
 
 
 def _targets(session: Session, joined: Joined, names: list[str]) -> list[int]:

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from unshortcut.datasets.filters import matching, parse_filter
-from unshortcut.datasets.images import Images
 from unshortcut.engine.training import Recipe
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.stored import StoredModel
@@ -28,19 +26,6 @@ def recipe_like(stored: StoredModel, changes: dict[str, Any], notes: Notes) -> R
 
 def untrained_like(stored: StoredModel, class_count: int, recipe: Recipe) -> nn.Module:
     return stored.format.untrained(stored.module, class_count, recipe.pretrained)
-
-
-def left_out_by(stored: StoredModel) -> list[str]:
-    """The filters for rows that the model's own training left out."""
-    return list((stored.record.get("recipe") or {}).get("without", []))
-
-
-def without_rows(images: Images, filters: list[str]) -> Images:
-    for text in filters:
-        conditions = parse_filter(text)
-        if conditions.keys() <= set(images.table.columns):
-            images = images[~matching(images.table, conditions)]
-    return images
 
 
 def describe(recipe: Recipe, model: Classifier, without: list[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What `train`, `forget` and `debias` return, and the record that they store."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -9,8 +10,12 @@ from torch import nn
 
 import unshortcut
 from unshortcut import records
+from unshortcut.api.history import Removal
 from unshortcut.api.session import Joined, Session
 from unshortcut.engine import ranks
+from unshortcut.models.carried import attach
+from unshortcut.models.dropped import without_outputs
+from unshortcut.models.stored import weights_hash
 
 
 @dataclass(frozen=True)
@@ -25,20 +30,34 @@ class Result:
     def goal_met(self) -> bool:
         return bool(self.record["goal_met"])
 
+    def __repr__(self) -> str:
+        shown = f"method={self.record['method']!r}, goal_met={self.goal_met}, out={self.out and str(self.out)!r}"
+        return f"Result(model={type(self.model).__name__}(...), {shown})"
 
-def finish(session: Session, joined: Joined, fields: dict[str, Any]) -> Result:
-    record = {"format_version": records.FORMAT_VERSION, **fields}
-    record |= {"notes": list(session.notes), "device": str(session.device), "versions": library_versions()}
+
+def finish(
+    session: Session, joined: Joined, fields: dict[str, Any], removal: Removal, drop: Collection[int] = ()
+) -> Result:
+    """Add `removal` to the model's history, take out its dropped outputs and those in `drop`, and store it."""
+    stored, names, dropped = joined.stored, joined.classes.names, sorted({*joined.dropped, *drop})
+    if dropped:
+        stored = without_outputs(stored, joined.model, names, dropped)
     module = joined.model.release()
-    if session.output is None:
-        return Result(module, record, None)
-    ranks.wait_for_all()
-    if ranks.is_leader():
-        with session.output.writing() as folder:
-            record |= joined.stored.format.save(module, folder)
-            records.write_json(folder / records.RECORD_FILE, record)
-    ranks.wait_for_all()
-    return Result(module, record, session.output.path)
+    record = {"format_version": records.FORMAT_VERSION, **fields, "task": joined.images.task.name}
+    record |= {"class_count": len(names), "dropped_outputs": [{"index": i, "name": names[i]} for i in dropped]}
+    record["history"] = list(stored.record.get("history", []))
+    if removal:
+        record["history"].append(removal.entry(record, record["hashes"]["weights"], weights_hash(module)))
+    record |= {"notes": list(session.notes), "device": str(session.device), "versions": library_versions()}
+    if session.output:
+        ranks.wait_for_all()
+        if ranks.is_leader():
+            with session.output.writing() as folder:
+                record |= stored.format.save(module, folder)
+                records.write_json(folder / records.RECORD_FILE, record)
+        ranks.wait_for_all()
+    attach(module, stored, record, names)
+    return Result(module, record, session.output and session.output.path)
 
 
 def library_versions() -> dict[str, str]:

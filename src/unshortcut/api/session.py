@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from unshortcut.api.history import removed_rows, renamed
+from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames, LabelMap, read_label_map
@@ -16,10 +18,12 @@ from unshortcut.datasets.readers import read_listing
 from unshortcut.datasets.torch_datasets import list_datasets
 from unshortcut.engine import ranks
 from unshortcut.errors import InputError
+from unshortcut.models.carried import Carried, carried_by
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.dropped import with_outputs
 from unshortcut.models.hardware import choose_device
 from unshortcut.models.loading import PathLike
-from unshortcut.models.stored import StoredModel
+from unshortcut.models.stored import StoredModel, weights_hash
 from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.progress import Notes
@@ -35,7 +39,21 @@ class Joined:
     stored: StoredModel
     model: Classifier
     classes: ClassNames
+    # For a verb that learns, the rows that it may use. For one that reads test rows, all of them.
     images: Images
+    # The rows that the record lists as removed, by a filter or by their content.
+    removed: Images
+    # The hash of the weights as they came in, if dropped outputs have since been put back.
+    stored_hash: str | None = None
+
+    @property
+    def every_row(self) -> Images:
+        return replace(self.images, rows=torch.arange(self.images.total_rows))
+
+    @property
+    def dropped(self) -> list[int]:
+        """The outputs that the stored model lacks. `model` has them, and never predicts them."""
+        return [each["index"] for each in self.stored.record.get("dropped_outputs", [])]
 
     def outputs_named(self, names: Iterable[str]) -> list[int]:
         return list(dict.fromkeys(self.classes.index(name) for name in names))
@@ -66,16 +84,32 @@ class Session:
             self.output.protect(self.listing.files)
         if not reads_test:
             self.listing = self.listing.without_test()
+        self._reads_test = reads_test
+        self._hashes: list[str] = []
         self._decoders: dict[Preprocessing | None, Decoder] = {}
 
     def join(self, stored: StoredModel) -> Joined:
         """Models that prepare pictures alike share one cache of decoded images."""
+        carried = None if stored.record else carried_by(stored.module)
+        stored = self._with_carried(stored, carried) if carried else stored
+        dropped = {each["index"]: each["name"] for each in stored.record.get("dropped_outputs", [])}
+        if dropped and stored.names and len(stored.names) + len(dropped) == stored.record["class_count"]:
+            kept = iter(stored.names)
+            whole = [dropped.get(index) or next(kept) for index in range(stored.record["class_count"])]
+            stored = replace(stored, names=whole)
         if self.listing.fetch_item and stored.names and not self._decoders:
             self._name_indices(stored.names)
         if stored.preprocessing not in self._decoders:
             self._decoders[stored.preprocessing] = Decoder(self.listing, stored.preprocessing, self.device)
         decoder = self._decoders[stored.preprocessing]
         model = Classifier(stored.module, self._example(decoder))
+        stored_hash = None
+        if dropped and model.class_count + len(dropped) == stored.record["class_count"]:
+            stored_hash = weights_hash(model.module)
+            stored = with_outputs(
+                stored, model, stored.names or self._assumed_names(stored.record["class_count"]), dropped
+            )
+            model = Classifier(stored.module, model.example)
         names = stored.names or self._assumed_names(model.class_count)
         if len(names) != model.class_count:
             raise InputError(
@@ -83,7 +117,35 @@ class Session:
                 "Give one name a line in --labels, in output order."
             )
         classes = ClassNames(names, self.label_map)
-        return Joined(stored, model, classes, Images.bind(decoder, classes))
+        if carried and len(carried.names) == len(names):
+            stored = replace(stored, record=renamed(stored.record, carried.names, classes.names))
+        elif carried:
+            # The module has had another head put on it, so only the removed rows still apply.
+            stored = replace(stored, record=stored.record | {"forgotten_classes": [], "dropped_outputs": []})
+        images = Images.bind(decoder, classes)
+        removed = removed_rows(stored.record, images, lambda: self.hashes(images), self.notes)
+        if len(removed) and not self._reads_test:
+            self.notes.add(f"Left out {len(removed):,} of DATA's rows, which were removed from the model earlier.")
+            images -= removed
+        return Joined(stored, model, classes, images, removed, stored_hash)
+
+    def hashes(self, every_row: Images) -> list[str]:
+        """The content hash of each of DATA's rows, computed once."""
+        if not self._hashes:
+            self._hashes = hashes_of(every_row)
+        return self._hashes
+
+    def _with_carried(self, stored: StoredModel, carried: Carried) -> StoredModel:
+        """What the caller says of a module comes first, then what it was returned with."""
+        labels = {self.label_map.get(label, label) for label in self.listing.table["label"]}
+        is_known = all(label in carried.names or label.startswith("#") for label in labels)
+        is_named = carried.names != [str(index) for index in range(len(carried.names))]
+        return replace(
+            stored,
+            record=carried.record,
+            names=stored.names or (carried.names if is_known and is_named else None),
+            preprocessing=stored.preprocessing or carried.preprocessing,
+        )
 
     def _name_indices(self, names: list[str]) -> None:
         """Call a Dataset's numbered labels what the first model calls them, for filters and reports."""

@@ -2,12 +2,16 @@ import math
 import time
 from dataclasses import replace
 
+import numpy as np
 import torch
 
-from unshortcut.api.recipes import describe, left_out_by, recipe_like, untrained_like, without_rows
+from unshortcut.api.history import Removal, hashed_kind, removed_filters
+from unshortcut.api.recipes import describe, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
-from unshortcut.datasets.filters import format_filter, parse_filter, split_by_filter
+from unshortcut.datasets.copies import hashes_of
+from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
+from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.engine.training import Recipe, Training, fit
 from unshortcut.errors import InputError
@@ -79,17 +83,35 @@ def train(
             module = untrained_like(template.stored, template.model.class_count, recipe)
             joined = session.join(replace(template.stored, module=module))
         classes, filters = _exclusions(joined, as_names(without))
-        rows = without_rows(joined.images - joined.images.of_classes(classes), filters)
         data_hash = session.listing.verify()
+        gone, filtered = list(dict.fromkeys(joined.forgotten_earlier + classes)), _matched(joined.images, filters)
+        rows = joined.images - joined.images.of_classes(gone) - filtered
+        names = [joined.classes.name(index) for index in classes]
+        removal = Removal(names, filters, hashes_of(filtered), hashed_kind(filtered))
         start = time.perf_counter()
         training = fit(joined.model, rows.in_split("train"), rows.in_split("val"), recipe, seed, columns)
         seconds = time.perf_counter() - start
-    described = describe(recipe, joined.model, filters)
+    described = describe(recipe, joined.model, list(dict.fromkeys(removed_filters(joined.stored.record) + filters)))
     missed = _missed(training, joined.model.class_count)
     fields = {"job": "train", "method": "train", "options": described, "seed": seed, "seconds": seconds}
     fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
-    fields |= {"forgotten_classes": [joined.classes.name(index) for index in classes]}
-    return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}})
+    fields |= {"forgotten_classes": [joined.classes.name(index) for index in gone], "exact": True, "access": "weights"}
+    fields |= {"validation": _validation(session, training), "fitted_on_val": False, "selected_on_val": False}
+    return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}}, removal)
+
+
+def _validation(session: Session, training: Training) -> dict[str, float]:
+    last = [p for p in training.curves if p["split"] == "val" and p["epoch"] == training.curves[-1]["epoch"]]
+    if last:
+        return {"accuracy": sum(p["accuracy"] * p["count"] for p in last) / sum(p["count"] for p in last)}
+    if not training.diverged:
+        session.notes.add("DATA has no val rows and nothing was held out, so accuracy on unseen images is not known.")
+    return {}
+
+
+def _matched(images: Images, filters: list[str]) -> Images:
+    hits = [matching(images.table, parse_filter(text)) for text in filters]
+    return images[np.any(hits, axis=0)] if hits else images[:0]
 
 
 def _missed(training: Training, class_count: int) -> list[str]:
@@ -103,15 +125,14 @@ def _missed(training: Training, class_count: int) -> list[str]:
 
 
 def _exclusions(joined: Joined, without: list[str]) -> tuple[list[int], list[str]]:
-    """Sort `without` into classes and filters, after those that the template's training left out."""
-    table = joined.images.in_split("train").table
+    """Sort `without` into classes and filters."""
+    table = joined.every_row.in_split("train").table
     known = {*table["label"], *joined.classes.names}
     filters = [text for text in without if "=" in text and text not in known]
     classes = joined.outputs_named(text for text in without if text not in filters)
     for text in filters:
         split_by_filter(table, parse_filter(text))
-    filters = [format_filter(parse_filter(text)) for text in filters]
-    return list(dict.fromkeys(joined.forgotten_earlier + classes)), [*left_out_by(joined.stored), *filters]
+    return classes, [format_filter(parse_filter(text)) for text in filters]
 
 
 def _natural(name: str) -> tuple[bool, int, str]:

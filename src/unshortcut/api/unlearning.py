@@ -1,18 +1,21 @@
 """The part that `forget` and `debias` share: split the data, run the method, record what happened."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from unshortcut.algorithms.registry import Method, offered_by
-from unshortcut.api.recipes import describe, left_out_by, recipe_like, untrained_like, without_rows
+from unshortcut.api.history import Removal, removed_filters
+from unshortcut.api.recipes import describe, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import Joined, Session
 from unshortcut.datasets.groups import group_ids, hold_out
 from unshortcut.datasets.images import Images
+from unshortcut.engine.forget_goal import FORGET_IMAGES, LIMIT
+from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.training import fit
 from unshortcut.models.classifier import Classifier
@@ -25,7 +28,7 @@ def train_and_val(images: Images, columns: list[str], generator: torch.Generator
     if not len(val):
         return *hold_out(train, group_ids(train, columns), generator), True
     # A class that validation lacks could be lost unnoticed.
-    unwatched = train - train.of_classes(val.labels.unique().tolist())
+    unwatched = train - train.of_classes(val.present)
     borrowed = hold_out(unwatched, group_ids(unwatched, columns), generator)[1] if len(unwatched) else unwatched
     return train - borrowed, val + borrowed, False
 
@@ -36,10 +39,10 @@ def retrainer(
     """Trains on every kept train row, those held out for validation included, as the original was."""
 
     def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
-        recipe, filters = recipe_like(joined.stored, changes, session.notes), left_out_by(joined.stored)
+        recipe, filters = recipe_like(joined.stored, changes, session.notes), removed_filters(joined.stored.record)
         torch.manual_seed(seed)
         model = Classifier(untrained_like(joined.stored, joined.model.class_count, recipe), joined.model.example)
-        if fit(model, without_rows(kept.in_split("train"), filters), kept[:0], recipe, seed).diverged:
+        if fit(model, (kept - joined.removed).in_split("train"), kept[:0], recipe, seed).diverged:
             session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
         return model, describe(recipe, model, filters)
 
@@ -53,12 +56,14 @@ def run_method(
     method: Method,
     options: Any,
     describe_job: Callable[[Job], dict[str, Any]],
+    removal: Removal | None = None,
+    drop: Collection[int] = (),
 ) -> Result:
-    hashes = {"weights": weights_hash(joined.model.module), "data": session.listing.verify()}
+    hashes = {"weights": joined.stored_hash or weights_hash(joined.model.module), "data": session.listing.verify()}
     start = time.perf_counter()
     job = make_job()
     method.require(job.kind, offered_by(job))
-    checked = len(set(job.train.labels.tolist()) - set(job.gone))
+    checked = len(set(job.train.present) - set(job.gone))
     if 0 < checked < len(job.remaining):
         job.notes.add(f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.")
     outcome = method.run(job, options)
@@ -66,10 +71,44 @@ def run_method(
     if not job.model.is_finite():
         job.reset()
         missed.append("The weights stopped being finite, so they were rolled back to the original's.")
+    missed += _came_back(joined, job)
     seconds = time.perf_counter() - start
     earlier = joined.stored.record
     fields: dict[str, Any] = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
     fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed, "exact": outcome.exact}
+    fields |= _provenance(joined, job, outcome)
     fields |= {"forgotten_classes": [joined.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
-    return finish(session, joined, fields | {"recipe": earlier.get("recipe"), "hashes": hashes})
+    if "layers" in fields["options"]:
+        fields["options"]["layers"] = fields["layers"]
+    fields |= {"recipe": earlier.get("recipe"), "hashes": hashes}
+    return finish(session, joined, fields, removal or Removal(fields.get("classes", ())), drop)
+
+
+def _provenance(joined: Joined, job: Job, outcome: Outcome) -> dict[str, Any]:
+    earlier, has_val = joined.stored.record, bool(len(joined.images.in_split("val")))
+    # An exact result starts afresh, so nothing of what earlier commands learned from stays in it.
+    inherited = {} if outcome.exact else earlier
+    access = "weights" if outcome.exact else outcome.access if job.kind == "forget" else earlier.get("access")
+    return {
+        "access": access,
+        "layers": job.changed_share(),
+        "fitted_on_val": (has_val and outcome.fitted_on_val) or inherited.get("fitted_on_val", False),
+        "selected_on_val": (has_val and bool(outcome.search)) or inherited.get("selected_on_val", False),
+        **({"base": earlier["base"]} if "base" in earlier else {}),
+    }
+
+
+def _came_back(joined: Joined, job: Job) -> list[str]:
+    """A goal that watches forgotten classes is not asked twice. For the others, this is the only look."""
+    earlier = joined.images.of_classes([] if job.classes else job.gone)
+    if not len(earlier):
+        return []
+    images = earlier.sample_evenly(earlier.labels, FORGET_IMAGES, job.generator)
+    before, after = (
+        100 * images.task.predicts(predict(images))[:, job.gone].any(1).double().mean().item()
+        for predict in (job.original.predict, job.network().predict)
+    )
+    if after <= max(before, LIMIT):
+        return []
+    return [f"A class that was forgotten earlier is back on {after:.0f}% of its images. Forget it again."]

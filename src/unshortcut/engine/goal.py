@@ -1,7 +1,7 @@
 """What a search asks of a goal, and what it gets back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from unshortcut.engine.network import Predict
 
@@ -52,3 +52,7 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
     # The weights take nothing from the original that the removed images had shaped.
     exact: bool = False
+    # The attacker that the method is built to withstand. An exact result withstands both.
+    access: Literal["outputs", "weights"] = "outputs"
+    # The weights were fitted on validation images, so those are no longer unseen.
+    fitted_on_val: bool = False

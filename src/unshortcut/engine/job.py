@@ -73,6 +73,15 @@ class Job:
         self.model.restore(self._start)
         self.generator.manual_seed(self.seed)
 
+    def changed_share(self) -> float:
+        """The share of the layers, the head aside, from the first that differs from the original's to the output."""
+        state, head = self.model.module.state_dict(), self.model.head.layers if self.model.head else ()
+        changed = [f".{name}" for name, was in self._start.items() if not torch.equal(was, state.get(name, was))]
+        paths = {layer: f".{name}." for name, layer in self.model.module.named_modules()}
+        body = [paths.get(layer, "?") for layer in self.model.weight_layers if layer not in head]
+        moved = [place for place, path in enumerate(body) if any(name.startswith(path) for name in changed)]
+        return 1 - moved[0] / len(body) if moved else 0.0
+
     def without_gone(self, logits: Tensor) -> Tensor:
         """The logits with no chance left for a forgotten class."""
         return logits.index_fill(1, torch.tensor(self.gone, device=logits.device), -1e10)

@@ -12,6 +12,9 @@ def forget(
     data: flags.Data,
     classes: Annotated[list[str], Option("--class", metavar="NAME", help="The class to forget. Repeatable.")],
     out: flags.Out,
+    drop_output: Annotated[
+        bool, Option("--drop-output", help="Also take the class's output out of the model.")
+    ] = False,
     method: flags.Method = None,
     options: flags.Set = None,
     arch: flags.Arch = None,
