@@ -72,11 +72,12 @@ def test_a_spreadsheet_reads_as_the_clean_file(tmp_path, form):
         (CLEAN.replace("007", ""), "row 3: column 'label' is blank"),
         (CLEAN.replace("\n", "\n\n").replace("007", ""), "row 5: column 'label' is blank"),
         (CLEAN.replace("val", ""), "row 3: column 'split' is blank"),
-        (CLEAN.replace("val", "dev"), "row 3: 'dev'"),
+        (CLEAN.replace("val", "not train"), "row 3: 'not train'"),
         (CLEAN.replace("007", "gull, herring"), "row 3: more cells"),
         (CLEAN.replace("land", '"land'), "Close the quote"),
         ('file_name,label\na.jpg,"cat\nb.jpg,dog\n', "Close the quote"),
         ('file_name\tlabel\na.jpg\t"cat\nb.jpg\tdog\nc.jpg\tdog"\n', "Close the quote"),
+        ('file_name,label\ra.jpg,"cat\rb.jpg,dog\r', "Close the quote"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
@@ -87,10 +88,13 @@ def test_a_broken_manifest_is_refused_with_its_row(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(("limit", "value", "message"), [("MAX_ROWS", 2, "2 rows"), ("MAX_BYTES", 50, "50 bytes")])
-def test_limits_are_named(tmp_path, monkeypatch, limit, value, message):
+@pytest.mark.parametrize("form", ["clean", "cr", "crlf"])
+def test_limits_are_named(tmp_path, monkeypatch, limit, value, message, form):
     monkeypatch.setattr(csv_table, limit, value)
     with pytest.raises(InputError, match=f"limit of {message}"):
-        read(tmp_path, CLEAN)
+        read(tmp_path, SAVED_AS[form])
+    monkeypatch.setattr(csv_table, limit, 3 if limit == "MAX_ROWS" else 200)
+    assert len(read(tmp_path, SAVED_AS[form]).table) == 3
 
 
 names = st.text(st.characters(categories=("L", "N", "P", "S", "Zs")), min_size=1).map(clean_name).filter(bool)

@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 
 from unshortcut.metrics.co_bum import co_bum
 from unshortcut.metrics.estimates import percentage
-from unshortcut.metrics.fairness import drop, fairness
+from unshortcut.metrics.fairness import drop, fairness, fairness_notes
 from unshortcut.metrics.membership import attacker_auc, auc, matching_weights, member_rate
 
 
@@ -74,3 +74,23 @@ def test_co_bum_is_a_harmonic_mean_with_a_utility_floor():
     assert co_bum(balanced_accuracy=90, seconds=10, **given)["score"] == pytest.approx(5 / 7)
     assert co_bum(balanced_accuracy=55, seconds=10, **given)["score"] == 0
     assert co_bum(balanced_accuracy=90, seconds=None, **given)["score"] is None
+
+
+def test_a_stray_value_leaves_the_gaps_as_they_were_and_is_named():
+    random = np.random.default_rng(0)
+    labels, sites = random.integers(2, size=(2, 400))
+    predictions = np.where(random.random(400) < 0.3, sites, labels)
+    sites = sites.astype(str).astype(object)
+    with_stray = np.append(labels, 0), np.append(predictions, 1), np.append(sites, "2")
+    assert fairness(*with_stray) == fairness(labels, predictions, sites)
+    assert fairness_notes(labels, sites) == []
+    (note,) = fairness_notes(with_stray[0], with_stray[2])
+    assert "fewer than 5 images: '2'" in note
+
+
+def test_a_value_that_lacks_a_class_counts_for_the_rates_that_it_has():
+    labels, sites = np.array([0] * 5 + [1] * 5 + [0] * 5 + [1] * 5 + [0] * 10), np.repeat(["a", "b", "c"], 10)
+    predictions = np.append(labels[:-4], [1] * 4)
+    assert fairness(labels, predictions, sites).equalized_odds.value == pytest.approx(40)
+    assert "no image with the attribute value 'c'" in fairness_notes(labels, sites)[0]
+    assert "undefined" in fairness_notes(labels[:10], sites[:10])[0]

@@ -3,15 +3,17 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm.data
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from unshortcut import InputError
-from unshortcut.datasets.pictures import open_picture
+from unshortcut.datasets.pictures import check_pictures, open_picture
 from unshortcut.preprocessing import Preprocessing
 
 ORANGE, GREY, WHITE = (250, 120, 10), (128, 128, 128), (255, 255, 255)
@@ -127,3 +129,54 @@ def test_a_thin_strip_is_not_enlarged_whole():
 def test_bad_preprocessing_is_refused(config, message):
     with pytest.raises(InputError, match=message):
         Preprocessing.from_config(config, "config")
+
+
+@pytest.mark.parametrize(
+    ("white", "value", "seen"), [(65535, 200, 1), (65535, 32896, 128), (1023, 2, 0), (4095, 2048, 128)]
+)
+def test_a_deep_pgm_is_scaled_by_its_own_white(tmp_path, white, value, seen):
+    (tmp_path / "a.pgm").write_bytes(f"P5 2 2 {white}\n".encode() + struct.pack(">H", value) * 4)
+    assert open_picture(str(tmp_path / "a.pgm")).getpixel((0, 0)) == (seen,) * 3
+
+
+def exif_with(tag, kind, value):
+    """Orientation 6, and one more field of four bytes or fewer."""
+    fields = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHI4s", tag, kind, 4 if kind == 2 else 1, value)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + fields + bytes(4)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+@pytest.mark.parametrize(
+    ("exif", "size"),
+    [
+        (exif_with(ExifTags.Base.XResolution, 2, b"72\0\0"), (8, 16)),
+        (exif_with(ExifTags.Base.ResolutionUnit, 2, b"dpi\0"), (8, 16)),
+        (exif_with(ExifTags.Base.Software, 11, b"\0\0\x80?"), (8, 16)),
+        (exif_with(ExifTags.IFD.GPSInfo, 2, b"no\0\0"), (8, 16)),
+        (b"Exif\0\0not exif at all", (16, 8)),
+    ],
+    ids=["text for a fraction", "text for a number", "number for a text", "text for an offset", "noise"],
+)
+def test_a_mistyped_exif_field_harms_nothing(tmp_path, suffix, exif, size):
+    noise(16, 8).save(tmp_path / f"a{suffix}", exif=exif)
+    assert open_picture(str(tmp_path / f"a{suffix}")).size == size
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_turns_as_pillow_turns_it(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    noise(6, 4).save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as stored:
+        assert np.array_equal(open_picture(str(tmp_path / "a.png")), ImageOps.exif_transpose(stored))
+
+
+def test_a_heic_photo_is_read_upright_or_named_if_cut_short(tmp_path):
+    """The file is blue on the left of orange, 64 by 32, with orientation 6."""
+    file = Path(__file__).with_name("turned.heic")
+    picture = open_picture(str(file))
+    assert picture.size == (32, 64) and np.allclose(picture.getpixel((16, 56)), ORANGE, atol=8)
+    assert check_pictures(pd.Series([str(file)]), "DATA") == [file.stat().st_size]
+    (tmp_path / "cut.heic").write_bytes(file.read_bytes()[:-60])
+    with pytest.raises(InputError, match=r"cut\.heic"):
+        open_picture(str(tmp_path / "cut.heic"))

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
+from unshortcut.datasets.cells import split_labels, whole_number
 from unshortcut.datasets.csv_table import clean_name, column_name
 from unshortcut.errors import InputError, unknown
 
@@ -30,15 +31,24 @@ def matching(table: pd.DataFrame, conditions: dict[str, str]) -> np.ndarray:
     for column, value in conditions.items():
         if column not in table:
             raise unknown("column", column, table.columns)
-        hits &= (table[column] == value).to_numpy()
+        hits &= table[column].isin(_cells_meeting(table[column], value)).to_numpy()
     return hits
+
+
+def _cells_meeting(cells: pd.Series, value: str) -> list[str]:
+    """`label=cat` is met by every set of labels that holds cat, and `site=1` by pandas' `1.0`."""
+    return [
+        cell
+        for cell in cells.unique()
+        if whole_number(value) == whole_number(cell) or (cells.name == "label" and value in split_labels(cell))
+    ]
 
 
 def split_by_filter(table: pd.DataFrame, conditions: dict[str, str]) -> np.ndarray:
     """Like `matching`, for training rows that must fall on both sides of the filter."""
     hits, text = matching(table, conditions), format_filter(conditions)
     for column, value in conditions.items():
-        if value not in set(table[column]):
+        if not _cells_meeting(table[column], value):
             raise unknown(column, value, table[column], f"The filter {text!r} matches no row.")
     if not hits.any():
         raise InputError(f"The filter {text!r} matches no row of the train split. Loosen it.")

@@ -3,9 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
+from unshortcut.datasets.cells import whole_number
 from unshortcut.datasets.csv_table import clean_name, read_csv
+from unshortcut.datasets.synsets import Synsets
 from unshortcut.errors import InputError, unknown
 
 LabelMap = str | os.PathLike[str] | Mapping[str, str | int] | None
@@ -50,7 +53,7 @@ class ClassNames:
     def output(self, name: str, fix: str = "") -> int:
         """The output with this name, whatever the label map says."""
         name = clean_name(name)
-        matches = self._exact.get(name) or self._synonyms.get(name, [])
+        matches = self._matches(name)
         if len(matches) > 1:
             choices = " or ".join(f"#{index}" for index in matches)
             raise InputError(f"The model has several outputs named {name!r}. Name one as {choices}.")
@@ -61,6 +64,14 @@ class ClassNames:
                 raise InputError(f"There is no output {name}: the model has #0 to #{len(self) - 1}.")
             return int(name[1:])
         raise unknown("class", name, [*self.names, *self._label_map], fix)
+
+    def _matches(self, name: str) -> list[int]:
+        found = self._exact.get(name) or self._synonyms.get(name) or self._exact.get(whole_number(name))
+        return found or self._synsets.outputs(name)
+
+    @cached_property
+    def _synsets(self) -> Synsets:
+        return Synsets(self.names)
 
     def name(self, index: int) -> str:
         """A name that `output` turns back into this index."""

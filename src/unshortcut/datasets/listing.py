@@ -1,25 +1,18 @@
 """DATA as one table, before any image is opened."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
+from unshortcut.datasets.cells import join_labels, split_labels
 from unshortcut.datasets.csv_table import column_name, refuse_blanks
 from unshortcut.datasets.pictures import check_pictures, open_picture
 from unshortcut.errors import InputError, unknown
+from unshortcut.progress import Notes
 
-SPLITS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 RESERVED_COLUMNS = ("file_name", "label", "split", "pair")
 MAX_GUESSED_VALUES = 20
 
@@ -33,6 +26,12 @@ class Listing:
     # Set for a torch Dataset, whose file names are only keys.
     fetch_item: Callable[[str], Any] | None = None
     class_names: tuple[str, ...] | None = None
+    # Some row has several labels or none. Its `label` then reads "cat|dog", or is blank.
+    multi_label: bool = False
+    # What the reader assumed or left out. The user has been told, and the record should keep it.
+    notes: tuple[str, ...] = ()
+    # The labels came as indices, and `class_names` were found behind them.
+    is_numbered: bool = False
 
     @property
     def files(self) -> list[str]:
@@ -40,6 +39,32 @@ class Listing:
 
     def open(self, file_name: str) -> Any:
         return (self.fetch_item or open_picture)(file_name)
+
+    def label_sets(self) -> list[tuple[str, ...]]:
+        """Each row's labels, for a model that gives several."""
+        return list(map(split_labels, self.table["label"]))
+
+    def label_names(self) -> list[str]:
+        cells = self.table["label"].unique()
+        return list(
+            dict.fromkeys(name for cell in cells for name in (split_labels(cell) if self.multi_label else [cell]))
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> "Listing":
+        def rename(cell: str) -> str:
+            if self.multi_label:
+                return join_labels(names.get(name, name) for name in split_labels(cell))
+            return names.get(cell, cell)
+
+        return replace(self, table=self.table.assign(label=[rename(cell) for cell in self.table["label"]]))
+
+    def by_number(self, outputs: Sequence[str], notes: Notes) -> dict[str, str]:
+        """A label map from the Dataset's names back to its indices, for a model whose outputs are only numbered."""
+        is_unnamed = all(name in (str(i), f"#{i}", f"LABEL_{i}") for i, name in enumerate(outputs))
+        if not (self.is_numbered and is_unnamed and set(outputs).isdisjoint(self.class_names or ())):
+            return {}
+        notes.add("The model names no classes, so each label of the Dataset is taken as an output's index.")
+        return {name: f"#{index}" for index, name in enumerate(self.class_names or ())}
 
     def without_test(self) -> "Listing":
         kept = self.table[self.table["split"] != "test"]

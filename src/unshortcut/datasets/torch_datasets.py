@@ -1,67 +1,106 @@
-"""DATA as torch Datasets, whose items are (image, label) or (image, label, attributes)."""
+"""DATA as Python objects: torch Datasets and Hugging Face Datasets, alone or by split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
-from unshortcut.datasets.csv_table import column_name
-from unshortcut.datasets.listing import SPLITS, Listing
+from unshortcut.datasets.cells import as_cell, from_multi_hot, join_labels, plain, tidy_attribute
+from unshortcut.datasets.csv_table import clean_name
+from unshortcut.datasets.hugging_face import Columns, is_hugging_face
+from unshortcut.datasets.items import Annotation, annotations, image_of
+from unshortcut.datasets.listing import RESERVED_COLUMNS, Listing
+from unshortcut.datasets.splits import splits_named
 from unshortcut.errors import InputError, unknown
-from unshortcut.progress import track
+from unshortcut.progress import Notes
 
 
-def list_datasets(data: Any) -> Listing:
+def list_datasets(data: Any, origin: str = "the Dataset", notes: Notes | None = None) -> Listing:
     """List one Dataset, taken as train, or a mapping from split names to Datasets."""
-    parts = dict(data) if isinstance(data, Mapping) else {"train": data}
-    rows = []
-    class_names: tuple[str, ...] = ()
+    notes = Notes() if notes is None else notes
+    parts = {str(name): part for name, part in data.items()} if isinstance(data, Mapping) else {"train": data}
+    splits = splits_named(parts)
+    found: dict[str, Annotation] = {}
+    openers: dict[str, Callable[[int], Any]] = {}
     for name, dataset in parts.items():
-        if name not in SPLITS:
-            raise unknown("split", str(name), ("train", "val", "test"))
-        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-            raise InputError(f"DATA must be a path or a Dataset with a length, not {type(dataset).__name__}.")
-        # After a target_transform, a label is no longer a position in `classes`.
-        classes = [] if getattr(dataset, "target_transform", None) else list(getattr(dataset, "classes", ()))
-        class_names = class_names or tuple(map(str, classes))
-        for index, (label, attributes) in enumerate(_annotations(dataset)):
-            key = f"{name}/{index}"
-            rows.append(attributes | {"file_name": key, "label": _name(label, classes, key), "split": SPLITS[name]})
-    if not rows:
+        if name not in splits:
+            raise unknown("split", name, ("train", "val", "test"), "Pass a dict of the splits to use.")
+        annotated, openers[name] = _open(dataset, name, notes)
+        found |= {f"{name}/{each.position}": each for each in annotated}
+    if not found:
         raise InputError("The Dataset is empty.")
+    table = pd.DataFrame([each.attributes for each in found.values()], list(found), dtype=object)
+    table = table.drop(columns=list(RESERVED_COLUMNS[:3]), errors="ignore")
+    for column in table:
+        table[column] = tidy_attribute(table[column])
+    labels, multi_label = _labels(found)
+    table = table.assign(file_name=list(found), label=labels, split=[splits[key.rpartition("/")[0]] for key in found])
 
     def fetch_item(key: str) -> Any:
-        name, index = key.split("/")
-        return parts[name][int(index)][0]
+        name, _, index = key.rpartition("/")
+        return openers[name](int(index))
 
-    return Listing(pd.DataFrame(rows).fillna(""), "the Dataset", fetch_item, class_names or None)
+    lists = list(dict.fromkeys(each.classes for each in found.values() if each.classes))
+    # A model may know these labels by their numbers alone, since the Dataset at hand shows no names.
+    is_numbered = len(lists) == 1 and all(
+        isinstance(part, Subset | ConcatDataset) or is_hugging_face(part) for part in parts.values()
+    )
+    return Listing(table, origin, fetch_item, _all_classes(lists), multi_label, tuple(notes), is_numbered)
 
 
-def _name(label: Any, classes: list[Any], key: str) -> str:
-    if isinstance(label, str):
-        return label
+def _open(dataset: Any, name: str, notes: Notes) -> tuple[Iterable[Annotation], Callable[[int], Any]]:
+    """A Dataset's annotations, and the way to the image at a position."""
+    if isinstance(dataset, DataLoader):
+        raise InputError("DATA must be a path or a Dataset with a length, not a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        fix = " Load it without streaming=True." if is_hugging_face(dataset) else ""
+        raise InputError(f"DATA must be a path or a Dataset with a length, not {type(dataset).__name__}.{fix}")
+    if is_hugging_face(dataset):
+        columns = Columns(dataset, name)
+        return columns.annotations(notes), columns.image
+    return annotations(dataset), lambda position: image_of(dataset[position])
+
+
+def _all_classes(lists: list[tuple[str, ...]]) -> tuple[str, ...] | None:
+    """A split or a part may lack some classes. If each does, they are in ImageFolder's order."""
+    everything = {name for names in lists for name in names}
+    return next((names for names in lists if set(names) == everything), tuple(sorted(everything))) or None
+
+
+def _labels(found: dict[str, Annotation]) -> tuple[list[str], bool]:
+    """Each item's label as text, and whether any item has more or fewer than one."""
+    values = [plain(each.label) for each in found.values()]
+    if not any(isinstance(value, list | tuple | set) for value in values):
+        return [
+            _name(value, each.classes, key) for value, (key, each) in zip(values, found.items(), strict=True)
+        ], False
+    lists: list[Any] = [list(value) if isinstance(value, list | tuple | set) else [value] for value in values]
+    if not any(isinstance(entry, str) for each in lists for entry in each):
+        lists = from_multi_hot([list(map(as_cell, each)) for each in lists]) or lists
+    named = [
+        [_name(entry, each.classes, key) for entry in entries]
+        for entries, (key, each) in zip(lists, found.items(), strict=True)
+    ]
+    for key, names in zip(found, named, strict=True):
+        if len(set(names)) < len(names):
+            raise _bad_label(key, found[key].label)
+    return list(map(join_labels, named)), any(len(names) != 1 for names in named)
+
+
+def _name(label: Any, classes: tuple[str, ...], key: str) -> str:
+    if isinstance(label, str) and clean_name(label):
+        return clean_name(label)
     try:
         if (index := int(label)) == label and index >= 0:
-            return str(classes[index]) if classes else f"#{index}"
-    except (TypeError, ValueError, RuntimeError, IndexError):
+            return classes[index] if classes else f"#{index}"
+    except (TypeError, ValueError, OverflowError, IndexError):
         pass
-    raise InputError(f"The Dataset's item {key} has the label {label!r}. A label is a class's name or its index.")
+    raise _bad_label(key, label)
 
 
-def _annotations(dataset: Any) -> Iterator[tuple[Any, dict[str, str]]]:
-    if not len(dataset):
-        return
-    first = dataset[0]
-    if not isinstance(first, tuple | list) or len(first) not in (2, 3):
-        raise InputError("A Dataset's items must be (image, label) or (image, label, attributes).")
-    # torchvision's sets list their labels, which saves decoding every image.
-    # A subclass may relabel its items, so only torchvision's own list is trusted.
-    is_listed = hasattr(dataset, "targets") and dataset.__getitem__.__module__.startswith("torchvision.")
-    if is_listed and not getattr(dataset, "target_transform", None):
-        yield from ((label, {}) for label in dataset.targets)
-        return
-    for index in track(range(len(dataset)), "Reading labels"):
-        _, label, *rest = dataset[index]
-        named = {} if not rest else rest[0] if isinstance(rest[0], Mapping) else {"attribute": rest[0]}
-        plain = {key: value.item() if hasattr(value, "item") else value for key, value in named.items()}
-        yield label, {column_name(key): str(value) for key, value in plain.items()}
+def _bad_label(key: str, label: Any) -> InputError:
+    return InputError(
+        f"The Dataset's item {key} has the label {plain(label)!r:.80}. A label is a class's name or its index. "
+        "Several are a list of those, or a vector of 0 and 1."
+    )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unshortcut.datasets.folders import is_visible
 from unshortcut.errors import InputError, first_line
 from unshortcut.options import bounded
 
@@ -45,7 +46,11 @@ class Release:
             raise InputError(f"SOURCE {source} is not a folder. Unpack {self.name} and name its folder.")
         for depth in ("", "*/", "*/*/"):
             for marker in self.markers:
-                if found := sorted(source.glob(depth + marker)):
+                # A Mac's archive repeats every folder under __MACOSX.
+                found = sorted(
+                    path for path in source.glob(depth + marker) if all(map(is_visible, path.relative_to(source).parts))
+                )
+                if found:
                     return found[0].parents[marker.count("/")].resolve()
         raise InputError(f"{source} is not the {self.name} release: it has no {' or '.join(self.markers)}.")
 

@@ -1,0 +1,48 @@
+"""Finding the files under a folder: through links, and without what file browsers leave there."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from unshortcut.errors import InputError
+from unshortcut.progress import Notes
+
+IMAGE_SUFFIXES = frozenset(
+    [".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"]
+) | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+
+
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "lost+found")
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images at any depth under a folder, in name order, without hidden ones."""
+    return list(filter(is_image, visible_files(folder, Notes())))
+
+
+def visible_files(root: Path, notes: Notes) -> list[Path]:
+    """Every file under `root`, in name order. Links are followed, unless they lead back."""
+    return sorted(_walk(root, [root.resolve()], notes))
+
+
+def _walk(folder: Path, above: list[Path], notes: Notes) -> Iterator[Path]:
+    """`above` holds the real paths of `folder` and of those that led to it."""
+    try:
+        entries = [entry for entry in os.scandir(folder) if is_visible(entry.name)]
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {error.filename}: {error.strerror}.") from error
+    for entry in entries:
+        path = folder / entry.name
+        if entry.is_symlink() and not is_image(path) and not path.exists():
+            notes.add(f"Left out the link {path}, which leads nowhere.")
+        elif not (path.is_dir() if entry.is_symlink() else entry.is_dir()):
+            yield path
+        else:
+            real = path.resolve()
+            if not any(outer.is_relative_to(real) for outer in above):
+                yield from _walk(path, [*above, real], notes)
