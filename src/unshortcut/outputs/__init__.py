@@ -127,5 +127,5 @@ class OutputFolder:
             listed = ", ".join(map(repr, theirs[:5])) + (f" and {len(theirs) - 5:,} more" if len(theirs) > 5 else "")
             raise InputError(
                 f"--out {self.path} holds what no earlier run wrote there, or what has changed since: {listed}. "
-                "--overwrite replaces only a run's own files. Move those away, or name another folder."
+                "Your files are never changed, even with --overwrite. Move those away, or name another folder."
             )
