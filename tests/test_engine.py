@@ -14,7 +14,7 @@ from unshortcut.datasets.groups import hold_out, most_telling_group, usual_value
 from unshortcut.engine.network import Network
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.hardware import WithoutFloat64, choose_device, has_bfloat16
+from unshortcut.models.hardware import WithoutFloat64, choose_device, has_bfloat16, repeatable
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "plain"])
@@ -143,3 +143,13 @@ def test_mps_is_taken_where_there_is_one(monkeypatch):
         choose_device("mps")
     monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
     assert choose_device("mps").type == "mps" and not has_bfloat16(torch.device("mps"))
+
+
+def test_a_fast_pass_sees_the_last_step(monkeypatch):
+    monkeypatch.setattr("unshortcut.models.classifier.has_bfloat16", lambda device: True)
+    inputs = torch.ones(2, 4)
+    with repeatable(0, inputs.device):
+        model = Classifier(torch.nn.Linear(4, 2, bias=False), inputs)
+        assert model(inputs, fast=True).logits.any()
+        model.parameters()[0].data.zero_()
+        assert not model(inputs, fast=True).logits.any()

@@ -77,7 +77,8 @@ class Classifier:
             for layer in self._feature_layers:
                 stack.enter_context(layer.register_forward_pre_hook(lambda at, args: seen.update({at: args[0]})))
             if fast and self._allows_bfloat16 and has_bfloat16(self.device):
-                stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
+                # Under an outer autocast, the cache would keep the weights of before a step.
+                stack.enter_context(torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False))
             trace = stack.enter_context(self.squash.trace()) if self.squash else None
             output = _output_of(self.module(self.laid_out(inputs)))
         if self.squash and trace is not None:
