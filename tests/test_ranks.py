@@ -1,7 +1,9 @@
 """Two processes under torchrun give what one gives. This file is also the script that torchrun runs."""
 
 import copy
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import unshortcut
+from unshortcut.cli.torchrun import leave
 from unshortcut.engine import ranks
 
 # Adam turns the rounding in a near-zero gradient into a full step, so plain steps show faults more clearly.
@@ -53,15 +56,19 @@ def check_batch_norm():
     torch.testing.assert_close(shared.state_dict(), whole.state_dict())
 
 
-@pytest.fixture(scope="module")
-def runs(manifest, original, tmp_path_factory):
-    one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
+def torchrun(*arguments, **options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    subprocess.run([*launcher, __file__, manifest, original, two], env=os.environ | loopback, check=True, timeout=600)
+    return subprocess.run([*launcher, *arguments], env=os.environ | loopback, timeout=600, **options)
+
+
+@pytest.fixture(scope="module")
+def runs(manifest, original, tmp_path_factory):
+    one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
+    torchrun(__file__, manifest, original, two, check=True)
     work(manifest, original, one)
     return one, two
 
@@ -109,6 +116,24 @@ def test_an_audit_gives_the_same_figures(runs):
 def test_the_output_is_written_once(runs):
     one, two = ({path.relative_to(folder) for path in folder.rglob("*")} for folder in runs)
     assert one == two
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there can a process see that its parent is torchrun.")
+def test_a_missed_goal_is_said_once_without_a_traceback_and_is_never_status_0(original, manifest, tmp_path):
+    command = ["-m", "unshortcut", "forget", original, manifest, "--class", "coat", "--out", tmp_path / "out", "--json"]
+    command += ["--method", "neggrad", "--set", "steps=1", "--set", "lr=1e-9", "--device", "cpu"]
+    done = torchrun(*command, capture_output=True, text=True)
+    assert done.returncode == -signal.SIGUSR2
+    assert done.stderr.count("Goal not met") == 1 and "Traceback" not in done.stderr
+    assert json.loads(done.stdout)["missed"] == unshortcut.read(tmp_path / "out")["missed"] != []
+
+
+def test_a_parent_that_is_not_torchrun_is_never_signalled(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "run")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with mock.patch("os.kill") as kill:
+        assert leave(3) == 3
+    kill.assert_not_called()
 
 
 if __name__ == "__main__":

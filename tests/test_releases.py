@@ -14,6 +14,7 @@ from unshortcut import InputError
 from unshortcut.datasets.readers import read_listing
 from unshortcut.datasets.releases.cifar10_files import CLASSES
 from unshortcut.datasets.releases.nico import CONTEXTS
+from unshortcut.datasets.releases.registry import find_release
 
 
 def picture(file, size=(8, 8)):
@@ -49,6 +50,13 @@ def waterbirds(tmp_path_factory):
                 rows.append(f"{len(rows)},001.Bird/{len(rows)}.jpg,{y},{split},{place},/o/ocean/1.jpg")
     lines(root / "metadata.csv", rows)
     return source
+
+
+def test_a_release_unpacked_from_a_macs_archive_is_found_beside_its_shadow(tmp_path):
+    for root in ("__MACOSX/cifar", "cifar"):
+        (tmp_path / root / "train/bird").mkdir(parents=True)
+    (tmp_path / "__MACOSX/train/bird").mkdir(parents=True)
+    assert find_release("cifar10-patch").locate(tmp_path) == tmp_path / "cifar"
 
 
 def test_waterbirds_keeps_the_release_splits(cli, waterbirds, tmp_path):

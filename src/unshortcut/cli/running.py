@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 import unshortcut
-from unshortcut.cli import display
+from unshortcut.cli import display, torchrun
 from unshortcut.options import parse_assignments
 from unshortcut.progress import log
 from unshortcut.records import to_json
@@ -30,7 +30,7 @@ def show(content: Any, as_json: bool, as_text: Callable[[], None], *, goal_met: 
         else:
             as_text()
     if not goal_met:
-        raise typer.Exit(GOAL_MISSED)
+        raise typer.Exit(torchrun.leave(GOAL_MISSED))
 
 
 def show_model(result: "unshortcut.Result", as_json: bool) -> None:
