@@ -188,6 +188,12 @@ def test_the_column_labels_may_hold_vectors_or_single_names(tmp_path, cells, lab
     assert (list(listing.table["label"]), listing.multi_label) == (labels, multi_label)
 
 
+@pytest.mark.parametrize(("column", "cell"), [("label", "cat|dog"), ("labels", "cat; dog"), ("label", "hot dog")])
+def test_labels_joined_in_another_way_get_a_warning(tmp_path, column, cell):
+    write(tmp_path / "manifest.csv", [{"file_name": "a.jpg", column: each} for each in ("cat", "dog", cell)])
+    assert ["read as one label" in note for note in read_listing(tmp_path).notes] == [True] * (cell != "hot dog")
+
+
 def test_synsets_find_their_outputs():
     imagenet = ImageNetInfo()
     first_words = [name.split(",")[0] for name in imagenet.label_descriptions()]

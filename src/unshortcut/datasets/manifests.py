@@ -23,6 +23,7 @@ from unshortcut.errors import InputError, first_line, require_extra
 from unshortcut.progress import Notes
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_MAX_DEPTH = 100
 
 
 def read_table(file: Path, notes: Notes) -> pd.DataFrame:
@@ -104,7 +105,7 @@ def _locator(folder: Path) -> Callable[[str], str]:
     @cache
     def spellings(parent: Path) -> dict[str, list[str]]:
         found = defaultdict(list)
-        for name in os.listdir(parent) if os.access(parent, os.R_OK) and parent.is_dir() else ():  # noqa: PTH208
+        for name in os.listdir(parent) if os.path.isdir(parent) else ():  # noqa: PTH112, PTH208
             found[clean_name(name).casefold()].append(name)
         return found
 
@@ -119,9 +120,9 @@ def _locator(folder: Path) -> Callable[[str], str]:
         return parent / (names[0] if len(names) == 1 else path.name)
 
     def locate(name: str) -> str:
-        if "\0" in name or os.path.lexists(path := folder / name):
+        if os.path.lexists(folder / name):
             return str(folder / name)
         path = folder / name.replace("\\", "/")
-        return str(respelled(path))
+        return str(respelled(path) if len(path.parts) <= _MAX_DEPTH else path)
 
     return locate

@@ -154,10 +154,21 @@ def _listing(table: pd.DataFrame, origin: Path, notes: Notes) -> Listing:
     if "label" not in table:
         cells, multi_label = label_cells(table["labels"], origin)
         table = table.assign(labels=cells).rename(columns={"labels": "label"})
+    if joined := _looks_joined(set(table["label"]), multi_label):
+        notes.add(f"{joined!r} is read as one label. For several, name the column labels and write them as cat|dog.")
     table = table.assign(split=read_split_column(table["split"], origin) if "split" in table else "train")
     for column in table.columns.difference(RESERVED_COLUMNS[:3]):
         table[column] = tidy_attribute(table[column])
     return Listing(table, str(origin), multi_label=multi_label, notes=tuple(notes))
+
+
+def _looks_joined(labels: set[str], multi_label: bool) -> str | None:
+    """A label that is made of others, as "cat;dog" is."""
+    for label in sorted(labels):
+        parts = set(re.split(r"\s*[,;]\s*" if multi_label else r"\s*[,;|\s]\s*", label))
+        if len(parts) > 1 and parts <= labels:
+            return label
+    return None
 
 
 def _no_labels(file: Path, table: pd.DataFrame) -> InputError:
