@@ -9,7 +9,9 @@ from unshortcut.engine.job import Job, JobKind
 from unshortcut.engine.search import StepOptions, search_depths
 from unshortcut.errors import InputError, unknown
 
-Need = Literal["retain", "attributes", "biased-rows", "cue", "every-class", "head", "head-bias", "multi-label"]
+Need = Literal[
+    "retain", "attributes", "biased-rows", "cue", "every-class", "head", "head-bias", "multi-label", "ledger"
+]
 Run = TypeVar("Run", bound=Callable[[Job, Any], Outcome])
 
 NEEDS: dict[Need, str] = {
@@ -21,7 +23,21 @@ NEEDS: dict[Need, str] = {
     "head": "a model that ends in a linear layer",
     "head-bias": "a model that ends in a linear layer with a bias",
     "multi-label": "a multi-label model",
+    "ledger": "an unchanged model from train --removable, with its sums",
 }
+
+# The methods that can forget single images. The others move or hide a whole class's output.
+FOR_IMAGES: tuple[str, ...] = (
+    "refit",
+    "subtract",
+    "retrain",
+    "finetune",
+    "neggrad",
+    "gradient-ascent",
+    "scrub",
+    "lora",
+)
+FOR_IMAGES += ("bad-teaching", "random-label", "salun", "ssd")
 
 
 @dataclass(frozen=True)
@@ -48,9 +64,10 @@ class Method:
         )
         return unserved + [NEEDS[need] for need in self.needs if need not in offered]
 
-    def require(self, kind: JobKind, offered: Collection[Need]) -> None:
+    def require(self, kind: JobKind, offered: Collection[Need], *, for_images: bool = False) -> None:
         if lacking := self.lacking(offered):
-            usable = [each.name for each in METHODS.values() if kind in each.jobs and not each.lacking(offered)]
+            names = FOR_IMAGES if for_images else [each.name for each in METHODS.values() if kind in each.jobs]
+            usable = [name for name in names if not METHODS[name].lacking(offered)]
             raise InputError(
                 f"Method {self.name} needs {' and '.join(lacking)}. These work without: {', '.join(usable)}."
             )
@@ -73,10 +90,20 @@ def method(name: str, *jobs: JobKind, needs: tuple[Need, ...] = (), multi_label:
 
 def find_method(name: str, kind: JobKind) -> Method:
     names = [each.name for each in METHODS.values() if kind in each.jobs]
+    # It serves only removable models, so lists of a job's methods leave it out.
+    names += ["subtract"] if kind == "forget" else []
     if name in METHODS and name not in names:
         raise InputError(f"Method {name} is not for {kind}. Use one of: {', '.join(names)}.")
     if name not in names:
         raise unknown("method", name, names)
+    return METHODS[name]
+
+
+def find_image_method(name: str) -> Method:
+    if name in METHODS and name not in FOR_IMAGES:
+        raise InputError(f"Method {name} cannot forget single images. Use one of: {', '.join(FOR_IMAGES)}.")
+    if name not in FOR_IMAGES:
+        raise unknown("method", name, FOR_IMAGES)
     return METHODS[name]
 
 
@@ -91,5 +118,6 @@ def offered_by(job: Job) -> set[Need]:
         "head": head,
         "head-bias": head and head.has_bias,
         "multi-label": job.train.task.is_multi_label,
+        "ledger": job.ledger,
     }
     return {need for need, value in holds.items() if value}

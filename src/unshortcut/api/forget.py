@@ -1,17 +1,27 @@
-from collections.abc import Mapping
-from functools import partial
+import os
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from unshortcut.algorithms.registry import find_method
+from unshortcut.algorithms.registry import find_image_method, find_method
+from unshortcut.api.forget_images import forget_images
+from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
+from unshortcut.api.tasks import task_default
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.labels import LabelMap
+from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.engine.forget_goal import ForgetGoal
 from unshortcut.engine.job import Job
+from unshortcut.engine.removable import Ledger, is_still_frozen, read_ledger
+from unshortcut.engine.task_goals import forget_goal
 from unshortcut.errors import InputError
+from unshortcut.models.base import find_base
+from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
@@ -24,8 +34,11 @@ FALLBACK_METHOD = "delete"
 def forget(
     model: ModelSource,
     data: DataSource,
-    classes: Names,
+    classes: Names = None,
     *,
+    images: ImageNames = None,
+    forget: str | None = None,
+    base: ModelSource | None = None,
     out: PathLike | None = None,
     drop_output: bool = False,
     method: str | None = None,
@@ -39,51 +52,90 @@ def forget(
     device: str | torch.device | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Return a copy of `model` that has forgotten `classes`. `data` may hold only their images.
+    """Return a copy of `model` that has forgotten `classes`, or `images`, or the rows that the filter `forget` names.
 
-    `drop_output` also takes their outputs and names out of the model.
+    For a class, `data` may hold only its images, and `drop_output` also takes its output and name out of the model.
     """
-    chosen = find_method(method or DEFAULT_METHOD, "forget")
-    settings: Any = build_options(chosen.options, options, chosen.name)
+    by_image = _is_by_image(as_names(classes), images, forget, drop_output)
+    if method is not None:
+        named = find_image_method(method) if by_image else find_method(method, "forget")
+        build_options(named.options, options, named.name)
     session = Session(
         data,
         out=out,
         overwrite=overwrite,
-        other_inputs=[model, labels, preprocess],
+        other_inputs=[model, labels, preprocess, images, base],
         device=device,
         label_map=label_map,
+        multi_label=not by_image,
     )
     with repeatable(seed, session.device):
         joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
+        ledger = (
+            read_ledger(model, joined.stored.module) if is_still_frozen(joined.model, joined.stored.record) else None
+        )
+        get_base = _base_finder(session, joined, base)
+        if by_image:
+            session.listing.verify()
+            rows = name_images(joined.every_row, images, forget, session.notes)
+            return forget_images(session, joined, rows, method, options, base=get_base, ledger=ledger, seed=seed)
         targets = _targets(session, joined, as_names(classes))
         if drop_output:
             require_droppable(joined.stored, joined.model, {*joined.dropped, *targets})
-        head, remaining = joined.model.head, joined.model.class_count - len({*targets, *joined.forgotten_earlier})
-        # Without a bias, the mean of one remaining row would tie with it.
-        if method is None and (head is None or (remaining == 1 and not head.has_bias)):
-            session.notes.add(f"The model's last layer does not suit {DEFAULT_METHOD}, so {FALLBACK_METHOD} was used.")
-            chosen = find_method(FALLBACK_METHOD, "forget")
-            settings = build_options(chosen.options, options, chosen.name)
+        chosen = find_method(method or ("subtract" if ledger else _default(session, joined, targets)), "forget")
+        settings: Any = build_options(chosen.options, options, chosen.name)
 
         def describe_job(job: Job) -> dict[str, Any]:
             assert isinstance(job.goal, ForgetGoal)
-            if not job.goal.checks_retain:
+            if not job.goal.checks_retain and chosen.name != "subtract":
                 session.notes.add("DATA has no images of other classes, so damage to them was not measured.")
             return {
                 "classes": [joined.classes.name(index) for index in targets],
                 "retain_checked": job.goal.checks_retain,
             }
 
-        make_job = partial(_job, session, joined, targets, seed)
+        make_job = partial(_job, session, joined, targets, seed, get_base, ledger)
         return run_method(
             session, joined, make_job, chosen, settings, describe_job, drop=targets if drop_output else ()
         )
 
 
+def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, drop_output: bool) -> bool:
+    if bool(classes) + (images is not None) + (forget is not None) != 1:
+        raise InputError("Name what to forget with one of --class, --images and --forget.")
+    if drop_output and not classes:
+        raise InputError("--drop-output takes out a class's output, so it needs --class.")
+    return not classes
+
+
+def _base_finder(session: Session, joined: Joined, given: ModelSource | None) -> Callable[[], Classifier | None]:
+    """A base may take a download, so it is found when first asked for. One that was given is checked at once."""
+
+    @cache
+    def find() -> Classifier | None:
+        module = find_base(joined.stored, given, session.notes)
+        return None if module is None else Classifier(module, joined.model.example)
+
+    if given is not None:
+        find()
+        if isinstance(given, str | os.PathLike):
+            joined.stored.record["base"] = str(Path(given).absolute() if Path(given).exists() else given)
+    return find
+
+
+def _default(session: Session, joined: Joined, targets: list[int]) -> str:
+    gone, head = list({*targets, *joined.forgotten_earlier}), joined.model.head
+    if name := task_default(joined.model, joined.images, gone):
+        return name
+    # Without a bias, the mean of one remaining row would tie with it.
+    if head is None or (joined.model.class_count - len(gone) == 1 and not head.has_bias):
+        session.notes.add(f"The model's last layer does not suit {DEFAULT_METHOD}, so {FALLBACK_METHOD} was used.")
+        return FALLBACK_METHOD
+    return DEFAULT_METHOD
+
+
 def _targets(session: Session, joined: Joined, names: list[str]) -> list[int]:
     targets = joined.outputs_named(names)
-    if not targets:
-        raise InputError("Name the class to forget with --class.")
     for index in targets:
         if not len(joined.images.in_split("train").of_classes([index])):
             raise InputError(
@@ -93,19 +145,26 @@ def _targets(session: Session, joined: Joined, names: list[str]) -> list[int]:
     remaining = joined.model.class_count - len({*targets, *joined.forgotten_earlier})
     if remaining == 0:
         raise InputError("That would forget every class of the model. Leave at least one.")
-    if remaining == 1:
+    if remaining == 1 and not joined.images.task.is_multi_label:
         session.notes.add("Only one class remains, so forgetting is trivial: always predicting it meets the goal.")
     return targets
 
 
-def _job(session: Session, joined: Joined, targets: list[int], seed: int) -> Job:
+def _job(
+    session: Session,
+    joined: Joined,
+    targets: list[int],
+    seed: int,
+    base: Callable[[], Classifier | None],
+    ledger: Ledger | None,
+) -> Job:
     generator = torch.Generator().manual_seed(seed)
     gone = list(dict.fromkeys(joined.forgotten_earlier + targets))
     train, val, held_out = train_and_val(joined.images, [], generator)
     return Job(
         kind="forget",
         model=joined.model,
-        goal=ForgetGoal(train, val, gone, held_out, generator),
+        goal=forget_goal(joined.model, train, val, gone, held_out, generator),
         train=train,
         val=val,
         forget=train.of_classes(targets),
@@ -115,4 +174,7 @@ def _job(session: Session, joined: Joined, targets: list[int], seed: int) -> Job
         retrain=retrainer(session, joined, joined.images - joined.images.of_classes(gone), seed),
         classes=targets,
         gone=gone,
+        base=base,
+        recipe=recorded_recipe(joined.stored),
+        ledger=ledger,
     )

@@ -5,28 +5,54 @@ from typing import Any
 
 from torch import nn
 
+from unshortcut.api.session import Joined
+from unshortcut.engine.removable import backbone_hash, is_still_frozen
 from unshortcut.engine.training import Recipe
+from unshortcut.models.base import find_base
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.computed import deep_copy
 from unshortcut.models.stored import StoredModel
 from unshortcut.options import build_options
 from unshortcut.progress import Notes
 
 
-def recipe_like(stored: StoredModel, changes: dict[str, Any], notes: Notes) -> Recipe:
-    recorded = stored.record.get("recipe")
-    if not recorded:
-        notes.add("The model's record has no training recipe, so train's defaults were used.")
+def recorded_recipe(stored: StoredModel, changes: dict[str, Any] | None = None) -> Recipe:
+    """train's defaults stand in for what the record does not say."""
     known = {field.name for field in fields(Recipe)}
-    recipe = build_options(Recipe, {k: v for k, v in (recorded or {}).items() if k in known} | changes, "train")
-    if recipe.pretrained and stored.format.pretrained_name is None:
+    recorded = {key: value for key, value in (stored.record.get("recipe") or {}).items() if key in known}
+    return build_options(Recipe, recorded | (changes or {}), "train")
+
+
+def recipe_like(stored: StoredModel, changes: dict[str, Any], notes: Notes) -> Recipe:
+    if not stored.record.get("recipe"):
+        notes.add("The model's record has no training recipe, so train's defaults were used.")
+    recipe = recorded_recipe(stored, changes)
+    is_known = stored.format.pretrained_name or stored.record.get("base") is not None or is_removable(stored)
+    if recipe.pretrained and not is_known:
         notes.add("The weights that this model started from are unknown, so training starts from random ones.")
         return replace(recipe, pretrained=False)
     return recipe
 
 
 def untrained_like(stored: StoredModel, class_count: int, recipe: Recipe) -> nn.Module:
+    if recipe.pretrained and (named := stored.record.get("base")) is not None:
+        base = find_base(stored, named, Notes())
+        assert base is not None
+        return base
     return stored.format.untrained(stored.module, class_count, recipe.pretrained)
 
 
-def describe(recipe: Recipe, model: Classifier, without: list[str]) -> dict[str, Any]:
-    return asdict(recipe) | {"lr": recipe.rate_for(model), "without": without}
+def is_removable(stored: StoredModel) -> bool:
+    return bool((stored.record.get("recipe") or {}).get("removable"))
+
+
+def frozen_like(joined: Joined, recipe: Recipe) -> nn.Module:
+    """A backbone that never saw the user's data: a removable model's own, or else a fresh one."""
+    if is_still_frozen(joined.model, joined.stored.record):
+        return deep_copy(joined.model.module, joined.model.module)
+    return untrained_like(joined.stored, joined.model.class_count, recipe)
+
+
+def describe(recipe: Recipe, model: Classifier, without: list[str], *, removable: bool = False) -> dict[str, Any]:
+    frozen = {"removable": True, "backbone": backbone_hash(model)} if removable else {}
+    return asdict(recipe) | {"lr": recipe.rate_for(model), "without": without} | frozen

@@ -13,6 +13,7 @@ from unshortcut import records
 from unshortcut.api.history import Removal
 from unshortcut.api.session import Joined, Session
 from unshortcut.engine import ranks
+from unshortcut.engine.removable import Ledger, carry_ledger
 from unshortcut.models.carried import attach
 from unshortcut.models.dropped import without_outputs
 from unshortcut.models.stored import weights_hash
@@ -36,7 +37,12 @@ class Result:
 
 
 def finish(
-    session: Session, joined: Joined, fields: dict[str, Any], removal: Removal, drop: Collection[int] = ()
+    session: Session,
+    joined: Joined,
+    fields: dict[str, Any],
+    removal: Removal,
+    drop: Collection[int] = (),
+    ledger: Ledger | None = None,
 ) -> Result:
     """Add `removal` to the model's history, take out its dropped outputs and those in `drop`, and store it."""
     stored, names, dropped = joined.stored, joined.classes.names, sorted({*joined.dropped, *drop})
@@ -54,8 +60,11 @@ def finish(
         if ranks.is_leader():
             with session.output.writing() as folder:
                 record |= stored.format.save(module, folder)
+                if ledger:
+                    ledger.save(folder)
                 records.write_json(folder / records.RECORD_FILE, record)
         ranks.wait_for_all()
+    carry_ledger(module, ledger)
     attach(module, stored, record, names)
     return Result(module, record, session.output and session.output.path)
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from unshortcut.api.history import removed_rows, renamed
+from unshortcut.api.tasks import task_of, with_negative
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
@@ -74,17 +75,19 @@ class Session:
         device: str | torch.device | None,
         label_map: LabelMap = None,
         reads_test: bool = False,
+        multi_label: bool = False,
     ) -> None:
         self.notes = Notes()
         self.output = None if out is None else OutputFolder(out, overwrite, [data, label_map, *other_inputs])
         self.device = ranks.join(choose_device(device))
         self.label_map = read_label_map(label_map)
         self.listing: Listing = read_listing(data) if isinstance(data, str | os.PathLike) else list_datasets(data)
+        self.notes.extend(self.listing.notes)
         if self.output:
             self.output.protect(self.listing.files)
         if not reads_test:
             self.listing = self.listing.without_test()
-        self._reads_test = reads_test
+        self._reads_test, self._serves_multi_label = reads_test, multi_label
         self._hashes: list[str] = []
         self._decoders: dict[Preprocessing | None, Decoder] = {}
 
@@ -98,7 +101,7 @@ class Session:
             whole = [dropped.get(index) or next(kept) for index in range(stored.record["class_count"])]
             stored = replace(stored, names=whole)
         if self.listing.fetch_item and stored.names and not self._decoders:
-            self._name_indices(stored.names)
+            self._name_indices(with_negative(stored.names, self.listing) or [])
         if stored.preprocessing not in self._decoders:
             self._decoders[stored.preprocessing] = Decoder(self.listing, stored.preprocessing, self.device)
         decoder = self._decoders[stored.preprocessing]
@@ -110,19 +113,20 @@ class Session:
                 stored, model, stored.names or self._assumed_names(stored.record["class_count"]), dropped
             )
             model = Classifier(stored.module, model.example)
-        names = stored.names or self._assumed_names(model.class_count)
+        task = task_of(model, self.listing, serves_multi_label=self._serves_multi_label, only_queries=self._reads_test)
+        names = with_negative(stored.names, self.listing) or self._assumed_names(model.class_count)
         if len(names) != model.class_count:
             raise InputError(
                 f"The model has {model.class_count} outputs and {len(names)} class names. "
                 "Give one name a line in --labels, in output order."
             )
-        classes = ClassNames(names, self.label_map)
+        classes = ClassNames(names, self.listing.by_number(names, self.notes) | self.label_map)
         if carried and len(carried.names) == len(names):
             stored = replace(stored, record=renamed(stored.record, carried.names, classes.names))
         elif carried:
             # The module has had another head put on it, so only the removed rows still apply.
             stored = replace(stored, record=stored.record | {"forgotten_classes": [], "dropped_outputs": []})
-        images = Images.bind(decoder, classes)
+        images = Images.bind(decoder, classes, task)
         removed = removed_rows(stored.record, images, lambda: self.hashes(images), self.notes)
         if len(removed) and not self._reads_test:
             self.notes.add(f"Left out {len(removed):,} of DATA's rows, which were removed from the model earlier.")
@@ -137,7 +141,7 @@ class Session:
 
     def _with_carried(self, stored: StoredModel, carried: Carried) -> StoredModel:
         """What the caller says of a module comes first, then what it was returned with."""
-        labels = {self.label_map.get(label, label) for label in self.listing.table["label"]}
+        labels = {self.label_map.get(label, label) for label in self.listing.label_names()}
         is_known = all(label in carried.names or label.startswith("#") for label in labels)
         is_named = carried.names != [str(index) for index in range(len(carried.names))]
         return replace(
@@ -149,12 +153,11 @@ class Session:
 
     def _name_indices(self, names: list[str]) -> None:
         """Call a Dataset's numbered labels what the first model calls them, for filters and reports."""
-        classes, table = ClassNames(names), self.listing.table
+        classes = ClassNames(names)
         named = {f"#{index}": classes.name(index) for index in range(len(names))}
         # Labels that the label map joins, before or after the change, must keep their meaning.
         named = {index: name for index, name in named.items() if not {index, name} & self.label_map.keys()}
-        table = table.assign(label=[named.get(label, label) for label in table["label"]])
-        self.listing = replace(self.listing, table=table, class_names=self.listing.class_names or tuple(names))
+        self.listing = replace(self.listing.renamed(named), class_names=self.listing.class_names or tuple(names))
 
     def _example(self, decoder: Decoder) -> torch.Tensor:
         """Two different inputs to probe the model with."""

@@ -1,18 +1,22 @@
 import math
 import time
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from unshortcut.api.history import Removal, hashed_kind, removed_filters
-from unshortcut.api.recipes import describe, recipe_like, untrained_like
+from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import LabelMap
+from unshortcut.datasets.named_images import ImageNames, name_images
+from unshortcut.engine.network import Network
+from unshortcut.engine.removable import fit_removable
 from unshortcut.engine.training import Recipe, Training, fit
 from unshortcut.errors import InputError
 from unshortcut.models.hardware import repeatable
@@ -37,6 +41,8 @@ def train(
     augment: bool | None = None,
     like: ModelSource | None = None,
     without: Names = None,
+    without_images: ImageNames = None,
+    removable: bool | None = None,
     attributes: Names = None,
     labels: Labels = None,
     preprocess: Preprocess = None,
@@ -48,14 +54,16 @@ def train(
     """Train a timm classifier, or with `like`, another model's architecture by its recipe.
 
     `without` leaves out classes or filtered rows. A class that is left out keeps its output.
+    `removable` fits only the head, in closed form, so that `forget` can take images out of it exactly.
     """
     session = Session(
         data,
         out=out,
         overwrite=overwrite,
-        other_inputs=[like, labels, preprocess],
+        other_inputs=[like, labels, preprocess, without_images],
         device=device,
         label_map=label_map,
+        multi_label=True,
     )
     given = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "weight_decay": weight_decay}
     given |= {"pretrained": pretrained, "augment": augment}
@@ -70,43 +78,68 @@ def train(
     with repeatable(seed, session.device):
         if like is None:
             names = sorted(
-                {session.label_map.get(label, label) for label in session.listing.table["label"]},
+                {session.label_map.get(label, label) for label in session.listing.label_names()},
                 key=_natural,
             )
             if len(names) < 2:
                 raise InputError(f"Training needs two classes or more, and DATA has only {names[0]!r}.")
-            joined = session.join(new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained))
+            joined = session.join(
+                new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained, session.listing.multi_label)
+            )
         else:
             template = session.join(load_model(like, ModelHints(arch, labels, size, preprocess), session.notes))
             recipe = recipe_like(template.stored, changes, session.notes)
             torch.manual_seed(seed)
-            module = untrained_like(template.stored, template.model.class_count, recipe)
+            removable = is_removable(template.stored) if removable is None else removable
+            count = template.model.class_count
+            module = frozen_like(template, recipe) if removable else untrained_like(template.stored, count, recipe)
             joined = session.join(replace(template.stored, module=module))
         classes, filters = _exclusions(joined, as_names(without))
         data_hash = session.listing.verify()
         gone, filtered = list(dict.fromkeys(joined.forgotten_earlier + classes)), _matched(joined.images, filters)
-        rows = joined.images - joined.images.of_classes(gone) - filtered
+        rows, hashes = joined.images - joined.images.of_classes(gone) - filtered, hashes_of(filtered)
+        if without_images is not None:
+            named = name_images(joined.every_row, without_images, None, session.notes)
+            rows, hashes = rows - named.rows, hashes + named.hashes
         names = [joined.classes.name(index) for index in classes]
-        removal = Removal(names, filters, hashes_of(filtered), hashed_kind(filtered))
+        removal = Removal(names, filters, hashes, hashed_kind(filtered))
         start = time.perf_counter()
-        training = fit(joined.model, rows.in_split("train"), rows.in_split("val"), recipe, seed, columns)
+        ledger, val = None, rows.in_split("val")
+        if removable:
+            _require_no_steps(changes)
+            ledger, training = fit_removable(joined.model, rows.in_split("train")), Training([])
+        else:
+            training = fit(joined.model, rows.in_split("train"), val, recipe, seed, columns)
         seconds = time.perf_counter() - start
-    described = describe(recipe, joined.model, list(dict.fromkeys(removed_filters(joined.stored.record) + filters)))
+        validation = _validation(session, joined, training, val)
+    described = describe(
+        recipe,
+        joined.model,
+        list(dict.fromkeys(removed_filters(joined.stored.record) + filters)),
+        removable=bool(removable),
+    )
     missed = _missed(training, joined.model.class_count)
     fields = {"job": "train", "method": "train", "options": described, "seed": seed, "seconds": seconds}
     fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
     fields |= {"forgotten_classes": [joined.classes.name(index) for index in gone], "exact": True, "access": "weights"}
-    fields |= {"validation": _validation(session, training), "fitted_on_val": False, "selected_on_val": False}
-    return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}}, removal)
+    fields |= {"validation": validation, "fitted_on_val": False, "selected_on_val": False}
+    fields |= {"base": joined.stored.record["base"]} if "base" in joined.stored.record else {}
+    return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}}, removal, ledger=ledger)
 
 
-def _validation(session: Session, training: Training) -> dict[str, float]:
+def _require_no_steps(changes: dict[str, Any]) -> None:
+    if idle := sorted(changes.keys() - {"pretrained"}):
+        raise InputError(f"--removable solves the head without steps, so --{idle[0].replace('_', '-')} does not apply.")
+
+
+def _validation(session: Session, joined: Joined, training: Training, val: Images) -> dict[str, float]:
+    if not len(val):
+        session.notes.add("DATA has no val rows and nothing was held out, so accuracy on unseen images is not known.")
+        return {}
     last = [p for p in training.curves if p["split"] == "val" and p["epoch"] == training.curves[-1]["epoch"]]
     if last:
         return {"accuracy": sum(p["accuracy"] * p["count"] for p in last) / sum(p["count"] for p in last)}
-    if not training.diverged:
-        session.notes.add("DATA has no val rows and nothing was held out, so accuracy on unseen images is not known.")
-    return {}
+    return {"accuracy": 100 * val.task.correct(Network(joined.model).predict(val), val.truth).double().mean().item()}
 
 
 def _matched(images: Images, filters: list[str]) -> Images:
@@ -117,6 +150,8 @@ def _matched(images: Images, filters: list[str]) -> Images:
 def _missed(training: Training, class_count: int) -> list[str]:
     if training.diverged:
         return ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."]
+    if not training.curves:
+        return []
     last = [p for p in training.curves if p["split"] == "train" and p["epoch"] == training.curves[-1]["epoch"]]
     loss = sum(point["loss"] * point["count"] for point in last) / sum(point["count"] for point in last)
     if loss > 3 * math.log(class_count):

@@ -9,7 +9,7 @@ import torch
 
 from unshortcut.algorithms.registry import Method, offered_by
 from unshortcut.api.history import Removal, removed_filters
-from unshortcut.api.recipes import describe, recipe_like, untrained_like
+from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import Joined, Session
 from unshortcut.datasets.groups import group_ids, hold_out
@@ -17,6 +17,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.engine.forget_goal import FORGET_IMAGES, LIMIT
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
+from unshortcut.engine.removable import fit_removable
 from unshortcut.engine.training import fit
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.stored import weights_hash
@@ -40,9 +41,14 @@ def retrainer(
 
     def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
         recipe, filters = recipe_like(joined.stored, changes, session.notes), removed_filters(joined.stored.record)
+        train = (kept - joined.removed).in_split("train")
         torch.manual_seed(seed)
+        if is_removable(joined.stored):
+            model = Classifier(frozen_like(joined, recipe), joined.model.example)
+            fit_removable(model, train)
+            return model, describe(recipe, model, filters, removable=True)
         model = Classifier(untrained_like(joined.stored, joined.model.class_count, recipe), joined.model.example)
-        if fit(model, (kept - joined.removed).in_split("train"), kept[:0], recipe, seed).diverged:
+        if fit(model, train, kept[:0], recipe, seed).diverged:
             session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
         return model, describe(recipe, model, filters)
 
@@ -62,16 +68,16 @@ def run_method(
     hashes = {"weights": joined.stored_hash or weights_hash(joined.model.module), "data": session.listing.verify()}
     start = time.perf_counter()
     job = make_job()
-    method.require(job.kind, offered_by(job))
+    method.require(job.kind, offered_by(job), for_images=job.kind == "forget" and not job.classes)
     checked = len(set(job.train.present) - set(job.gone))
-    if 0 < checked < len(job.remaining):
+    if 0 < checked < len(job.remaining) and method.name != "subtract":
         job.notes.add(f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.")
     outcome = method.run(job, options)
     missed = list(outcome.check.missed)
     if not job.model.is_finite():
         job.reset()
         missed.append("The weights stopped being finite, so they were rolled back to the original's.")
-    missed += _came_back(joined, job)
+    missed += [] if outcome.exact else _came_back(joined, job)
     seconds = time.perf_counter() - start
     earlier = joined.stored.record
     fields: dict[str, Any] = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
@@ -82,7 +88,11 @@ def run_method(
     if "layers" in fields["options"]:
         fields["options"]["layers"] = fields["layers"]
     fields |= {"recipe": earlier.get("recipe"), "hashes": hashes}
-    return finish(session, joined, fields, removal or Removal(fields.get("classes", ())), drop)
+    if outcome.exact and job.kind == "forget" and earlier.get("debiased"):
+        session.notes.add("The model was learned afresh, so the earlier debiasing is undone. Run debias again.")
+    # Any other change to the weights leaves the sums behind.
+    ledger = job.ledger if method.name == "subtract" else None
+    return finish(session, joined, fields, removal or Removal(fields.get("classes", ())), drop, ledger)
 
 
 def _provenance(joined: Joined, job: Job, outcome: Outcome) -> dict[str, Any]:
@@ -92,6 +102,7 @@ def _provenance(joined: Joined, job: Job, outcome: Outcome) -> dict[str, Any]:
     access = "weights" if outcome.exact else outcome.access if job.kind == "forget" else earlier.get("access")
     return {
         "access": access,
+        "debiased": job.kind == "debias" or inherited.get("debiased", False),
         "layers": job.changed_share(),
         "fitted_on_val": (has_val and outcome.fitted_on_val) or inherited.get("fitted_on_val", False),
         "selected_on_val": (has_val and bool(outcome.search)) or inherited.get("selected_on_val", False),

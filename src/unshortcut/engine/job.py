@@ -12,6 +12,8 @@ from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Goal
 from unshortcut.engine.network import FrozenModel, Network
+from unshortcut.engine.removable import Ledger
+from unshortcut.engine.training import Recipe
 from unshortcut.models.classifier import Classifier
 from unshortcut.progress import Notes
 
@@ -41,6 +43,10 @@ class Job:
     cues: list[Cue] = field(default_factory=list)
     # The model with the weights that it was fine-tuned from, if they are known. It may take a download.
     base: Callable[[], Classifier | None] = lambda: None
+    # How the model was trained, as far as is known.
+    recipe: Recipe = field(default_factory=Recipe)
+    # The sums of a model from `train --removable`.
+    ledger: Ledger | None = None
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(self.seed)

@@ -61,3 +61,24 @@ def member_rate(retained: np.ndarray, unseen: np.ndarray, forgotten: np.ndarray)
     sides = [np.random.default_rng(0).permutation(side)[:size] for side in (retained, unseen)]
     attacker = SVC(C=3).fit(np.concatenate(sides)[:, None], np.arange(2 * size) < size)
     return percentage(attacker.predict(forgotten[:, None]))
+
+
+def chance_error(weights: tuple[np.ndarray, np.ndarray]) -> float:
+    """The standard error of the AUC when members and non-members do not differ."""
+    if not all(side.sum() for side in weights):
+        return math.inf
+    m, n = (side.sum() ** 2 / (side**2).sum() for side in weights)
+    return math.sqrt((m + n + 1) / (12 * m * n))
+
+
+def upper_limit(others: np.ndarray, weights: np.ndarray, false_positives: float) -> float:
+    """The lowest of these scores that no more than this share of them exceed."""
+    order = np.argsort(-others)
+    return float(others[order][np.searchsorted(np.cumsum(weights[order]) / weights.sum(), false_positives, "right")])
+
+
+def chance_of_tail(found: int, members: int, above: int, others: int) -> float:
+    """The chance that `found` members or more outscore all but `above` non-members, when the two do not differ."""
+    top = found + above
+    ways = sum(math.comb(members, top - rest) * math.comb(others, rest) for rest in range(above + 1))
+    return ways / math.comb(members + others, top)

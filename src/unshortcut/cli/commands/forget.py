@@ -10,8 +10,17 @@ from unshortcut.cli.running import for_api, show_model
 def forget(
     model: flags.Model,
     data: flags.Data,
-    classes: Annotated[list[str], Option("--class", metavar="NAME", help="The class to forget. Repeatable.")],
     out: flags.Out,
+    classes: Annotated[
+        list[str] | None, Option("--class", metavar="NAME", help="The class to forget. Repeatable.")
+    ] = None,
+    images: Annotated[
+        str | None, Option(metavar="FILE|FOLDER", help="The images to forget: a folder, or a list of paths.")
+    ] = None,
+    forget: Annotated[str | None, Option(metavar="FILTER", help="The rows to forget, such as owner=acme.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="MODEL", help="What MODEL was fine-tuned from: a timm name, a hub id or a folder.")
+    ] = None,
     drop_output: Annotated[
         bool, Option("--drop-output", help="Also take the class's output out of the model.")
     ] = False,
@@ -27,6 +36,6 @@ def forget(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Make a model forget a class. DATA may hold only that class."""
+    """Make a model forget a class, or single images."""
     arguments = for_api(locals())
     show_model(unshortcut.forget(**arguments), as_json)

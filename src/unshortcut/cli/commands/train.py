@@ -20,6 +20,10 @@ def train(
     augment: Annotated[bool | None, Option(help="Random crops and flips. Off by default.")] = None,
     like: Annotated[str | None, Option(metavar="MODEL", help="Reuse this model's architecture and recipe.")] = None,
     without: Annotated[list[str] | None, Option(metavar="CLASS|FILTER", help="Rows to leave out. Repeatable.")] = None,
+    without_images: Annotated[
+        str | None, Option(metavar="FILE|FOLDER", help="Images to leave out, with their copies.")
+    ] = None,
+    removable: Annotated[bool | None, Option(help="Fit only the head, so that forget is exact and instant.")] = None,
     attributes: flags.Attributes = None,
     labels: flags.Labels = None,
     preprocess: flags.Preprocess = None,

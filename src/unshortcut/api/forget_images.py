@@ -1,0 +1,85 @@
+"""The part of `forget` that is particular to single images."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from unshortcut.algorithms.registry import find_image_method
+from unshortcut.api.history import Removal, hashed_kind
+from unshortcut.api.recipes import recorded_recipe
+from unshortcut.api.result import Result
+from unshortcut.api.session import Joined, Session
+from unshortcut.api.unlearning import retrainer, run_method
+from unshortcut.datasets.named_images import NamedImages
+from unshortcut.engine.image_goal import ImageGoal
+from unshortcut.engine.job import Job
+from unshortcut.engine.removable import Ledger
+from unshortcut.errors import InputError
+from unshortcut.models.classifier import Classifier
+from unshortcut.options import build_options
+
+
+def forget_images(
+    session: Session,
+    joined: Joined,
+    named: NamedImages,
+    method: str | None,
+    options: Mapping[str, Any] | None,
+    *,
+    base: Callable[[], Classifier | None],
+    ledger: Ledger | None,
+    seed: int,
+) -> Result:
+    record = joined.stored.record
+    learned = named.rows if record.get("fitted_on_val") else named.rows.in_split("train")
+    if not len(learned):
+        raise InputError("Those images are all val rows, which the model never learned from. Name training images.")
+    chosen = find_image_method(method or _default(session, joined, base, ledger))
+    settings: Any = build_options(chosen.options, options, chosen.name)
+    kept = joined.images - named.rows - joined.images.of_classes(joined.forgotten_earlier)
+    retain, val = kept.in_split("train"), kept.in_split("val")
+    if not len(retain) and chosen.name == "subtract":
+        session.notes.add("DATA holds only these images, so copies of them in the training data were not looked for.")
+
+    def make_job() -> Job:
+        generator = torch.Generator().manual_seed(seed)
+        goal = ImageGoal(learned, retain, val, val[:0] if record.get("fitted_on_val") else val, generator)
+        goal.is_exact = chosen.name == "retrain"
+        return Job(
+            kind="forget",
+            model=joined.model,
+            goal=goal,
+            train=retain + learned,
+            val=val,
+            forget=learned,
+            retain=retain,
+            seed=seed,
+            notes=session.notes,
+            retrain=retrainer(session, joined, kept, seed),
+            gone=joined.forgotten_earlier,
+            base=base,
+            recipe=recorded_recipe(joined.stored),
+            ledger=ledger,
+        )
+
+    def describe_job(_: Job) -> dict[str, Any]:
+        if not len(val) and chosen.name != "subtract":
+            session.notes.add("DATA has no val rows, so accuracy on unseen images was not measured.")
+        counts = {"count": len(named.rows), "copies": named.copies}
+        return {"classes": [], "forget": named.filter, "images": counts, "retain_checked": bool(len(val))}
+
+    removal = Removal((), [named.filter] if named.filter else [], named.hashes, hashed_kind(named.rows))
+    return run_method(session, joined, make_job, chosen, settings, describe_job, removal)
+
+
+def _default(session: Session, joined: Joined, base: Callable[[], Classifier | None], ledger: Ledger | None) -> str:
+    recipe = joined.stored.record.get("recipe") or {}
+    if ledger:
+        return "subtract"
+    if recipe.get("removable") or recipe.get("pretrained") is False:
+        session.notes.add("The model has neither a base nor sums to go back to, so it was trained again by its recipe.")
+        return "retrain"
+    if base() is None:
+        session.notes.add("The model's base is unknown, so the result cannot be exact. Name it with --base.")
+    return "refit"
