@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Preprocessing:
         values |= {key: config[key] for key in values if config.get(key) is not None}
         try:
             channels, height, width = map(int, values["input_size"])
-            mean, std = (np.broadcast_to(np.array(values[key], float), channels) for key in ("mean", "std"))
+            mean, std = (_by_channel(values[key], channels) for key in ("mean", "std"))
             crop_pct = float(values["crop_pct"])
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(
@@ -59,6 +59,10 @@ class Preprocessing:
         size = (channels, height, width)
         return cls(size, tuple(mean.tolist()), tuple(std.tolist()), crop_pct, interpolation, crop_mode)
 
+    def in_grey(self) -> "Preprocessing":
+        mean, std = (tuple(_by_channel(each, 1).tolist()) for each in (self.mean, self.std))
+        return replace(self, input_size=(1, *self.input_size[1:]), mean=mean, std=std)
+
     def to_pixels(self, picture: Image.Image) -> Tensor:
         """Resize and crop an RGB picture to a (channels, height, width) tensor of bytes."""
         channels, height, width = self.input_size
@@ -72,7 +76,7 @@ class Preprocessing:
             else:
                 tall = whole(wide * picture.height / picture.width)
         picture = picture.resize((wide, tall), _FILTERS[self.interpolation])
-        left, top = round((wide - width) / 2), round((tall - height) / 2)
+        left, top = self._margin(wide - width), self._margin(tall - height)
         picture = picture.crop((left, top, left + width, top + height))
         array = np.array(picture.convert("L") if channels == 1 else picture)
         return torch.from_numpy(array).reshape(height, width, channels).permute(2, 0, 1)
@@ -90,9 +94,25 @@ class Preprocessing:
         mean, std = self._statistics(unit.device)
         return (unit - mean) / std
 
+    def _margin(self, spare: int) -> int:
+        return round(spare / 2)
+
     def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
         mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (self.mean, self.std))
         return mean, std
+
+
+class FlooredPreprocessing(Preprocessing):
+    """As transformers crops: an odd pixel to spare always goes from the far side."""
+
+    def _margin(self, spare: int) -> int:
+        return spare // 2
+
+
+def _by_channel(values: Any, channels: int) -> np.ndarray:
+    """A grey model's config often keeps the three values of colour, which are then averaged."""
+    array = np.array(values, float)
+    return np.broadcast_to(array.mean().round(6) if (channels, array.shape) == (1, (3,)) else array, channels)
 
 
 def _without_far_ends(picture: Image.Image) -> Image.Image:

@@ -2,11 +2,14 @@
 
 import argparse
 import io
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,8 +23,11 @@ from torch.torch_version import TorchVersion
 from unshortcut.errors import InputError
 from unshortcut.models.stored import unreadable
 
-# In timm's order, so that a file gives us the weights that it gives timm.
+# In timm's order, so that a file gives us the weights that it gives timm. Any averaged weights come before the rest.
 _WRAPPERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
+
+# The keys that lead to a state dict. There are none where it is the whole file.
+Place = tuple[Any, ...]
 
 
 @dataclass
@@ -29,17 +35,23 @@ class CheckpointFile:
     """The weights under the user's own keys, with the wrapping needed to write them back alike."""
 
     name: str
-    weights: dict[str, Tensor]
-    # Entries that held weights, the one that we read first.
-    wrappers: list[str]
+    # The state dicts that may be the model's, the preferred one first.
+    entries: dict[Place, Mapping[str, Tensor]]
     metadata: dict[str, Any]
+    # Entries that hold a moving average, in a form that we can read or not.
+    averaged_names: list[str]
 
-    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        return next(iter(self.entries.values()))
+
+    def write(self, entries: dict[Place, dict[str, Tensor]], folder: Path) -> None:
         if self.name.endswith(".safetensors"):
-            save_file(weights, folder / self.name)
+            save_file({key: value.clone() for key, value in entries[()].items()}, folder / self.name)
             return
-        # Every copy is replaced: an old one left in the file would still know the class.
-        content = self.metadata | dict.fromkeys(self.wrappers, weights) if self.wrappers else weights
+        content = entries.get(()) or deepcopy(self.metadata)
+        for place in filter(None, entries):
+            reduce(lambda outer, key: outer.setdefault(key, {}), place[:-1], content)[place[-1]] = entries[place]
         # Written by Python, so that a full disk is an OSError.
         buffer = io.BytesIO()
         torch.save(content, buffer)
@@ -49,24 +61,46 @@ class CheckpointFile:
 def read_checkpoint(file: Path) -> CheckpointFile:
     content = _load(file)
     if _is_state_dict(content):
-        return CheckpointFile(file.name, dict(content), [], {})
-    entries = content if isinstance(content, Mapping) else {}
-    wrappers = [key for key in _WRAPPERS if _is_state_dict(entries.get(key))]
-    wrappers = wrappers or [key for key in entries if _is_state_dict(entries[key])]
-    if not wrappers or (len(wrappers) > 1 and wrappers[0] not in _WRAPPERS):
+        return CheckpointFile(file.name, {(): content}, {}, [])
+    outer = content if isinstance(content, Mapping) else {}
+    found: dict[Place, Any] = {(key,): value for key, value in outer.items() if _is_state_dict(value)}
+    for key, value in outer.items():
+        if isinstance(value, Mapping) and (key in _WRAPPERS or is_averaged(key)):
+            found |= {(key, inner): each for inner, each in value.items() if _is_state_dict(each)}
+    # mmengine swaps the two when it saves, so that its `state_dict` is the average.
+    is_swapped = "message_hub" in outer
+
+    def rank(place: Place) -> tuple[bool, int]:
+        return is_averaged(place[0]) == is_swapped, (*_WRAPPERS, place[0]).index(place[0])
+
+    plain = [place for place in found if not is_averaged(place[0])]
+    if any(place[0] in _WRAPPERS for place in plain):
+        plain = [place for place in plain if place[0] in _WRAPPERS]
+    elif len(plain) > 1 and len(plain) < len(found):
+        plain = []
+    if not found or (len(plain) > 1 and plain[0][0] not in _WRAPPERS):
         raise InputError(
-            f"Cannot tell which entry of {file} holds the weights: it has {list(entries)[:8]}. "
+            f"Cannot tell which entry of {file} holds the weights: it has {list(outer)[:8]}. "
             "Save them with torch.save(model.state_dict(), FILE)."
         )
-    metadata = {key: value for key, value in entries.items() if not _holds_tensors(value)}
-    return CheckpointFile(file.name, dict(entries[wrappers[0]]), wrappers, metadata)
+    places = sorted((place for place in found if place in plain or is_averaged(place[0])), key=rank)
+    metadata = {key: value for key, value in outer.items() if not _holds_tensors(value)}
+    for place in (place for place in places if len(place) > 1):
+        metadata[place[0]] = {key: value for key, value in outer[place[0]].items() if not _holds_tensors(value)}
+    averaged = [key for key, value in outer.items() if is_averaged(key) and _holds_tensors(value) and not is_swapped]
+    return CheckpointFile(file.name, {place: found[place] for place in places}, metadata, averaged)
+
+
+def is_averaged(name: object) -> bool:
+    """Whether a name stands for an exponential moving average of the weights, as `ema_state_dict` does."""
+    return "ema" in re.split(r"[._-]", str(name).lower())
 
 
 def refuse_unsafe_pickles(folder: Path) -> None:
     """Vet the files that a library would unpickle, since older releases of timm run whatever they hold."""
     if not (folder / "model.safetensors").exists():
         for file in sorted(folder.iterdir()):
-            if file.name.endswith((".bin", ".pt", ".pth", ".pth.tar")):
+            if file.name.endswith((".bin", ".pt", ".pth", ".pth.tar")) and not file.name.startswith("._"):
                 _load(file)
 
 

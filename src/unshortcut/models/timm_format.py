@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from unshortcut.errors import InputError, first_line, unknown
-from unshortcut.models.checkpoint_file import refuse_unsafe_pickles
+from unshortcut.models.checkpoint_file import read_checkpoint, refuse_unsafe_pickles
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.stored import Format, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
+from unshortcut.progress import Notes
 from unshortcut.records import write_json
 
 _SOURCES = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "state_dict")
@@ -34,22 +36,47 @@ class TimmFormat(Format):
         tag = self.config.get("pretrained_cfg", {}).get("tag")
         return self.config["architecture"] + (f".{tag}" if tag else "")
 
-    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
+    def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:
         name = self.pretrained_name if pretrained else self.config["architecture"]
-        return create_timm(str(name), class_count, pretrained, self.config.get("model_args", {}))
+        # Not `class_count`, which is 2 for a single logit.
+        return create_timm(str(name), module.num_classes, pretrained, self.config.get("model_args") or {})
 
 
-def load_timm(address: str, config: dict[str, Any], origin: Path) -> StoredModel:
+def load_timm(address: str, config: dict[str, Any], origin: Path, notes: Notes) -> StoredModel:
     """Open `local-dir:PATH` or `hf-hub:OWNER/NAME`, whose config.json is `config`."""
     require_architecture(str(config["architecture"]))
+    if not isinstance(config.get("pretrained_cfg") or {}, dict) or not isinstance(config.get("model_args") or {}, dict):
+        raise InputError(f"pretrained_cfg and model_args in {origin / 'config.json'} must each hold keys and values.")
     if address.startswith("local-dir:"):
         refuse_unsafe_pickles(origin)
-    try:
-        module = timm.create_model(address, pretrained=True)
-    except Exception as error:  # timm passes on whatever its many loaders raise.
-        raise unreadable(origin, error) from error
+    module: Any
+    if config.get("pretrained_cfg", True):
+        try:
+            module = timm.create_model(address, pretrained=True)
+        except Exception as error:  # timm passes on whatever its many loaders raise.
+            raise unreadable(origin, error) from error
+    else:
+        notes.add(f"pretrained_cfg in {origin / 'config.json'} is empty, so the architecture's own was assumed.")
+        module, config = _without_settings(address, config, origin)
+    module.problem_type = config.get("problem_type")
     preprocessing = Preprocessing.from_config(module.pretrained_cfg, origin / "config.json")
-    return StoredModel(module, TimmFormat(config), _class_names(module), preprocessing)
+    return StoredModel(module, TimmFormat(config), stated_names(module), preprocessing)
+
+
+def _without_settings(address: str, config: dict[str, Any], origin: Path) -> tuple[nn.Module, dict[str, Any]]:
+    """Open what timm cannot, and complete the config so that it can open the result."""
+    arch, model_args = config["architecture"], config.get("model_args") or {}
+    settings = {key: value for key, value in default_settings(arch).items() if key not in (*_SOURCES, "tag")}
+    module: Any = create_timm(arch, config.get("num_classes", settings.get("num_classes", 1000)), False, model_args)
+    files = [file for name in ("*.safetensors", "*.bin", "*.pth") for file in sorted(origin.glob(f"[!.]{name}"))]
+    try:
+        file = files[0] if files else Path(hf_hub_download(address.removeprefix("hf-hub:"), "model.safetensors"))
+        module.load_state_dict(read_checkpoint(file).weights)
+    except Exception as error:
+        raise unreadable(origin, error) from error
+    settings |= {"num_classes": module.num_classes, "input_size": module.pretrained_cfg["input_size"]}
+    module.pretrained_cfg = settings | {"label_names": config.get("label_names")}
+    return module, config | {"pretrained_cfg": settings}
 
 
 def new_timm(arch: str, names: list[str], size: int | None, pretrained: bool, multi_label: bool = False) -> StoredModel:
@@ -107,17 +134,18 @@ def size_arguments(arch: str, size: int | None) -> dict[str, Any]:
 
 def stated_names(module: Any) -> list[str] | None:
     """The class names in a timm model's config, which keeps them as a list or by index."""
-    names = getattr(module, "pretrained_cfg", {}).get("label_names")
+    names = (getattr(module, "pretrained_cfg", None) or {}).get("label_names")
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}
-        return [str(by_index.get(str(index), f"#{index}")) for index in range(module.num_classes)]
+        return [
+            str(by_index.get(str(index), f"#{index}")) for index in range(getattr(module, "num_classes", len(names)))
+        ]
     return list(map(str, names)) if names else None
 
 
-def _class_names(module: Any) -> list[str] | None:
-    if names := stated_names(module):
-        return names
-    if subset := infer_imagenet_subset(module):
+def imagenet_names(stored: StoredModel) -> list[str] | None:
+    """The names that go without saying in a timm folder with as many outputs as ImageNet has."""
+    if isinstance(stored.format, TimmFormat) and (subset := infer_imagenet_subset(stored.module)):
         imagenet = ImageNetInfo(subset)
         return [imagenet.index_to_description(index) for index in range(imagenet.num_classes())]
     return None
