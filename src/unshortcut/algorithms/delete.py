@@ -6,17 +6,17 @@ from unshortcut.algorithms.registry import method
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.network import Gradient, batch_mean, divergence
+from unshortcut.engine.network import Gradient, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 
 
-@method("delete", "forget")
+@method("delete", "forget", multi_label=True)
 def delete(job: Job, options: StepOptions) -> Outcome:
     """Distil the original's prediction with the class struck out (Zhou et al., 2025)."""
     network = job.network(options.layers)
 
     def loss(batch: Images) -> Tensor:
-        return divergence(job.without_gone(job.original(batch).logits), network.logits(batch))
+        return batch.task.divergence(job.without_gone(job.original(batch).logits), network.logits(batch))
 
     def descent() -> Iterator[Gradient]:
         for batch in job.batches(job.forget, options.batch_size):

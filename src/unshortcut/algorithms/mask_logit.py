@@ -12,7 +12,7 @@ class MaskOptions:
     amount: float = bounded(100.0)
 
 
-@method("mask-logit", "forget", needs=("head-bias",))
+@method("mask-logit", "forget", needs=("head-bias",), multi_label=True)
 def mask_logit(job: Job, options: MaskOptions) -> Outcome:
     """The control: lower the class's bias. It hides the class and removes nothing."""
     return choose(job, job.predict_by_head, [{}], lambda: job.model.linear_head.lower(job.classes, options.amount))

@@ -11,6 +11,7 @@ from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE
 from unshortcut.engine.selection import choose, given_or, grid
+from unshortcut.models import computed
 from unshortcut.numerics.patches import convolution_patches
 from unshortcut.numerics.subspaces import Subspace, suppress
 from unshortcut.options import bounded
@@ -30,15 +31,16 @@ class ProjectionOptions:
 def projection(job: Job, options: ProjectionOptions) -> Outcome:
     """Remove from each layer the input directions that only the class uses (Kodge et al., 2024)."""
     layers = [layer for layer in job.model.weight_layers if getattr(layer, "groups", 1) == 1]
+    layers = list(filter(computed.is_writable, layers))
     forget, retain = (_input_spaces(job, layers, images, options) for images in (job.forget, job.retain))
 
     @torch.no_grad()
     def project(retain_alpha: float, forget_alpha: float) -> None:
         for layer in layers:
             # Kernels in the order of `convolution_patches`, with the channel last.
-            weight = layer.weight.movedim(1, -1)
+            weight = computed.read(layer).movedim(1, -1)
             flat = suppress(weight.flatten(1), forget[layer], retain[layer], forget_alpha, retain_alpha)
-            weight.copy_(flat.view(weight.shape))
+            computed.write(layer, flat.view(weight.shape).movedim(-1, 1))
 
     settings = grid(
         retain_alpha=given_or(options.retain_alpha, 10.0, 30.0, 100.0, 300.0, 1000.0),

@@ -25,8 +25,13 @@ def random_label(job: Job, options: StepOptions) -> Outcome:
 
 
 def mislabelled_loss(job: Job, network: Network, batch: Images) -> Callable[[Images], Tensor]:
-    """Cross-entropy for this batch, where each image of a forgotten class gets a fresh remaining label."""
-    wrong, remaining = batch.of_classes(job.gone), job.remaining
+    """Cross-entropy for this batch, where each image to forget gets a fresh remaining label that is not its own."""
+    wrong, remaining = batch - (batch - job.forget), job.remaining
+    if job.classes:
+        drawn = torch.randint(len(remaining), (len(wrong),), generator=job.generator)
+    else:
+        shift = torch.randint(1, max(len(remaining), 2), (len(wrong),), generator=job.generator)
+        drawn = (torch.searchsorted(remaining, wrong.labels) + shift) % len(remaining)
     labels = batch.all_labels.clone()
-    labels[wrong.rows] = remaining[torch.randint(len(remaining), (len(wrong),), generator=job.generator)]
+    labels[wrong.rows] = remaining[drawn]
     return lambda mine: F.cross_entropy(network.logits(mine), labels[mine.rows].to(job.model.device), reduction="none")
