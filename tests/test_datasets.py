@@ -140,6 +140,10 @@ def test_a_hugging_face_dataset_gives_names_splits_and_attributes(form):
     assert listing.class_names == ("red", "green", "blue") and "3 row(s) of the split 'test'" in listing.notes[0]
 
 
+def test_a_part_of_a_hugging_face_dataset_keeps_its_class_names():
+    assert_labels_fit_pictures(list_datasets(Subset(hugging_face(), [1, 2])), 2)
+
+
 def test_a_hugging_face_transform_gives_the_inputs():
     dataset = hugging_face().with_transform(lambda batch: {"pixel_values": [IMAGE] * len(batch["img"])})
     assert list_datasets(dataset).open("train/1") is IMAGE

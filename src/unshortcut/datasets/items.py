@@ -64,7 +64,7 @@ def _unwrap(dataset: Any, index: int) -> tuple[Any, int, bool]:
     while isinstance(dataset, Subset | ConcatDataset) and not _class_names(dataset):
         is_unchanged &= type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__)
         if isinstance(dataset, Subset):
-            dataset, index = dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset)  # type: ignore[arg-type]
+            dataset, index = dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset)
         else:
             part = next(part for part, end in enumerate(dataset.cumulative_sizes) if index < end)
             dataset, index = dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part]
@@ -89,6 +89,9 @@ def _describe(dataset: Any) -> _Source:
 def _class_names(dataset: Any) -> tuple[str, ...]:
     # torchvision's ImageNet has a tuple of synonyms for each class, and two classes called "crane".
     names = getattr(dataset, "wnids", None) or getattr(dataset, "classes", None)
+    # A Hugging Face Dataset comes here from under a Subset.
+    if names is None and isinstance(features := getattr(dataset, "features", None), Mapping):
+        names = getattr(next((features[key] for key in LABEL_KEYS if key in features), None), "names", None)
     names = [] if names is None or isinstance(names, int) else list(names)
     indices = getattr(dataset, "class_to_idx", None)
     # ImageFolder labels its files by this mapping, which need not follow the list.
@@ -111,7 +114,7 @@ def _parts(item: Any) -> tuple[Any, Any, Any]:
 
 def _attributes(extra: Any, fields: Sequence[str]) -> dict[str, str]:
     """A vector gives one column for each entry: `attribute_0`, `attribute_1` and so on, unless `fields` names them."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for key, value in extra.items() if isinstance(extra, Mapping) else [("attribute", extra)]:
         if hasattr(value, "shape") and (value.numel() if hasattr(value, "numel") else value.size) > MAX_ATTRIBUTES:
             continue
