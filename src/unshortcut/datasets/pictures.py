@@ -24,7 +24,7 @@ if "HEIF" not in Image.OPEN:
     pi_heif.register_heif_opener()
 
 _DECODED_IN_CHECK = 500
-_MALFORMED = (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, struct.error)
+MALFORMED = (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, struct.error)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,7 +38,7 @@ _TURNS = {
 
 def open_picture(file: str, content: BinaryIO | None = None) -> Image.Image:
     """Given its `content`, `file` only names the image in an error."""
-    with _opened(file, content) as picture:
+    with opened_picture(file, content) as picture:
         # Loading a TIFF turns it, and takes its orientation away.
         picture.load()
         turn = _turn(picture)
@@ -49,13 +49,13 @@ def _turn(picture: Image.Image) -> Image.Transpose | None:
     """Pillow's exif_transpose also writes every other field anew, and fails on one of the wrong type."""
     try:
         return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except _MALFORMED:
+    except MALFORMED:
         # A viewer shows such a picture as it is stored.
         return None
 
 
 def picture_size(file: str) -> tuple[int, int]:
-    with _opened(file) as picture:
+    with opened_picture(file) as picture:
         return picture.size
 
 
@@ -94,7 +94,7 @@ def check_pictures(files: pd.Series, origin: str) -> list[int]:
                 f"{origin}, row {row}, column 'file_name': the image {file} is missing. "
                 "Correct the path or remove the row."
             ) from error
-        with _opened(file) as picture:
+        with opened_picture(file) as picture:
             if position % stride == 0:
                 picture.draft(None, (1, 1))
                 picture.load()
@@ -102,7 +102,7 @@ def check_pictures(files: pd.Series, origin: str) -> list[int]:
 
 
 @contextmanager
-def _opened(file: str, content: BinaryIO | None = None) -> Iterator[Image.Image]:
+def opened_picture(file: str, content: BinaryIO | None = None) -> Iterator[Image.Image]:
     try:
         with Image.open(content or file) as picture:
             yield picture
@@ -113,5 +113,5 @@ def _opened(file: str, content: BinaryIO | None = None) -> Iterator[Image.Image]
             raw.seek(0)
             cause = impostor(raw.read(200)) or "it is in no format that Pillow reads"
         raise InputError(f"Cannot read the image {file}: {cause}. Replace or remove it.") from error
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise InputError(f"Cannot read the image {file}: {first_line(error)}. Replace or remove it.") from error
