@@ -16,7 +16,8 @@ from unshortcut.options import bounded
 @dataclass(frozen=True)
 class RedirectOptions(StepOptions):
     layers: float = bounded(0.25, above=0, most=1)
-    depths: int = bounded(2, least=1)
+    depths: int = bounded(1, least=1)
+    trials: int = bounded(4, least=1)
     forget_images: int = bounded(160, least=1)
     retain_images: int = bounded(256, least=1)
     # The weight of the retained images' drift.
@@ -46,4 +47,4 @@ def redirect(job: Job, options: RedirectOptions) -> Outcome:
         for moved, held in zip(*sides, strict=True):
             yield network.gradient(batch_mean(moved, distance) + options.hold * batch_mean(held, distance))
 
-    return tune(job, network, descent, options, repairs=True, rate_scale=3)
+    return tune(job, network, descent, options, repairs=True, rate_scale=10)
