@@ -9,7 +9,6 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import unshortcut
-from unshortcut.auditing.verdict import verdict
 
 
 def plain_timm_accuracies(folder, manifest, name):
@@ -114,41 +113,3 @@ def test_an_empty_group_is_undefined(original, manifest, tmp_path):
     )
     groups = unshortcut.audit(original, tmp_path / "data.csv", attributes="colour")["models"]["model"]["groups"]
     assert [(g["label"], g["attribute"], g["accuracy"]) for g in groups if not g["count"]] == [("coat", "red", None)]
-
-
-@pytest.fixture(scope="module")
-def masked(original, manifest):
-    options = {"amount": 1e9}
-    return unshortcut.forget(
-        original, manifest, "coat", method="mask-logit", options=options, out=original.parent / "masked"
-    ).out
-
-
-def test_a_suppressed_logit_is_hidden_and_a_second_retraining_is_forgotten(original, retrained, masked, manifest):
-    second = unshortcut.train(manifest, like=original, without="coat", seed=1).model
-    # The original knows coats by colour alone, so the attacks find little more in it than in the retrained model.
-    both = {"original": original, "retrained": retrained}
-    assert unshortcut.audit(masked, manifest, "coat", **both)["verdict"] == "hidden"
-    assert unshortcut.audit(masked, manifest, "coat", original=original)["verdict"] == "hidden"
-    described = {"labels": sorted(CLASSES), "size": 32, "preprocess": {"crop_pct": 1.0}}
-    assert unshortcut.audit(second, manifest, "coat", **both, **described)["verdict"] == "forgotten"
-
-
-def test_the_attacks_alone_expose_a_suppressed_logit_of_a_well_learned_class(original, manifest, tmp_path):
-    masked = unshortcut.forget(original, manifest, "trouser", method="mask-logit", out=tmp_path / "masked").out
-    retrained = unshortcut.train(manifest, like=original, without="trouser", out=tmp_path / "retrained").out
-    assert unshortcut.audit(masked, manifest, "trouser", retrained=retrained)["verdict"] == "hidden"
-
-
-def figures(retain, attack):
-    recovery = dict.fromkeys(("rebias", "prototype", "probe", "relearn"), attack)
-    recovery["intervals"] = dict.fromkeys(recovery, (attack - 5, attack + 5))
-    recovery["rebias_auc"] = None
-    bounds = {"retain_accuracy": (retain - 3, retain + 3)}
-    return {"forget_accuracy": 0, "retain_accuracy": retain, "intervals": bounds, "recovery": recovery}
-
-
-def test_damage_and_a_missing_reference_have_their_own_verdicts():
-    assert verdict(figures(50, 20), None, figures(70, 20), None)[0] == "damaged"
-    assert verdict(figures(66, 30), None, figures(70, 20), None)[0] == "forgotten"
-    assert verdict(figures(70, 20), figures(70, 80), None, figures(70, 80))[0] == "no-reference"

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.auditing.gradcam import grad_cam
-from unshortcut.auditing.landscape import MAX_IMAGES
+from unshortcut.auditing.sharpness import MAX_IMAGES
 from unshortcut.models.classifier import Classifier
 
 

@@ -1,6 +1,6 @@
 """report.html, for every kind of audit, and in a real browser."""
 
-import copy
+import html
 import json
 import os
 import shutil
@@ -13,7 +13,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
+from unshortcut.auditing.attacks.registry import ATTACKS
 from unshortcut.auditing.exhibits import Exhibits, Explanation
+from unshortcut.auditing.verdict import VERDICTS
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.report.page import render
 from unshortcut.report.pictures import grad_cam_panel
@@ -39,6 +41,13 @@ def small_cnn(seed=0, channels=3, classes=3):
     )
 
 
+def reference(seed=2, never=0):
+    """A stand-in for a retrained model: it never predicts the class."""
+    model = small_cnn(seed)
+    model[-1].bias.data[never] = -10
+    return model
+
+
 def noise(count, shape=(3, 8, 8), classes=3, values=2):
     inputs, order = torch.randn(count, *shape, generator=torch.Generator().manual_seed(0)), torch.arange(count)
     return TensorDataset(inputs, order % classes, order // classes % values)
@@ -55,7 +64,7 @@ def full(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     manifest = write_fashion(folder / "data", list(NAMES), share=0.1)
     pd.read_csv(manifest).replace(NAMES | {"magenta": "</style><b>"}).to_csv(manifest, index=False)
-    references = {"original": small_cnn(1), "retrained": small_cnn(2)}
+    references = {"original": small_cnn(1), "retrained": reference()}
     asked = {"classes": SCRIPT, "attributes": "colour", "forget": "colour=</style><b>"}
     page_of(folder, small_cnn(), manifest, labels=list(NAMES.values()), size=16, **references, **asked)
     return folder / "audit"
@@ -105,8 +114,8 @@ def test_pictures_and_charts_are_drawn(browser):
 
     assert count_drawn("#grad-cam .strip img") == 6 * 4
     assert count_drawn("#diagnosis img") == 2 * 8
-    assert count_drawn("#attacks .track") == 4 * 4
-    assert count_drawn("#attacks circle") == 4 * 3
+    assert count_drawn("#attacks .track") == 4 * len(ATTACKS)
+    assert count_drawn("#mistakes img") == 8
     assert count_drawn("#diagnosis .chart rect") > 1
 
 
@@ -152,7 +161,7 @@ def test_the_page_fits_a_phone(browser):
 )
 def test_each_mix_of_flags_gets_its_sections(tmp_path, flags, sections):
     given = {"classes": 0, "attributes": "attribute", "forget": "attribute=0"}
-    given |= {"original": small_cnn(1), "retrained": small_cnn(2)}
+    given |= {"original": small_cnn(1), "retrained": reference()}
     data = {"train": noise(36), "test": noise(24)}
     page = page_of(tmp_path, small_cnn(), data, **{flag: given[flag] for flag in flags.split()})
     assert [name for name in ("attacks", "training", "fairness") if f'id="{name}"' in page] == sections.split()
@@ -163,7 +172,7 @@ def test_undefined_figures_say_so(tmp_path):
     """One grey image leaves nothing to attack, to compare or to train on."""
     page = page_of(tmp_path, small_cnn(channels=1), {"test": noise(1, (1, 8, 12))}, classes=0, attributes="attribute")
     assert "undefined" in page
-    assert "Relearning" not in page
+    assert ">forgotten<" not in page
 
 
 def test_a_model_of_vectors_gets_a_page_without_pictures(tmp_path):
@@ -178,25 +187,23 @@ def test_a_hundred_groups_are_listed_and_folded(tmp_path):
     assert (page.count("<small>1 image<"), page.count("<small>0 images<")) == (95, 5)
 
 
-@pytest.mark.parametrize("verdict", ["forgotten", "hidden", "remembered", "damaged", "no-reference"])
+@pytest.mark.parametrize("verdict", VERDICTS)
 def test_the_verdict_comes_first_with_what_to_do(result, verdict):
     result["commands"]["retrain"] = "train-a-reference"
     header = render(result | {"verdict": verdict}, NO_PICTURES).split("<body>")[1].split("</header>")[0]
     assert all(part in header for part in (f">{verdict}<", "What to do next", "train-a-reference", "not a guarantee"))
 
 
-@pytest.mark.parametrize(("recovered", "is_weak"), [(0, True), (100, False)])
-def test_forgotten_is_called_weak_if_the_control_would_pass_too(result, recovered, is_weak):
-    result["control"] = copy.deepcopy(result["models"]["retrained"]) | {"forget_accuracy": 0}
-    for figures, value in ((result["control"], recovered), (result["models"]["retrained"], 0)):
-        figures["recovery"]["rebias"], figures["recovery"]["intervals"]["rebias"] = value, [value, value]
-    assert ("weak evidence" in render(result | {"verdict": "forgotten"}, NO_PICTURES)) == is_weak
+def test_every_note_and_weights_hash_is_on_the_page(result):
+    page = html.unescape(render(result, NO_PICTURES))
+    assert result["notes"] and all(text in page for text in [*result["notes"], *result["hashes"]["weights"].values()])
 
 
 def test_the_attack_with_the_largest_lead_is_shown_at_the_top(result):
-    result["models"]["model"]["recovery"] |= {"rebias": 90, "prototype": 90, "probe": 50, "relearn": 90}
-    result["models"]["retrained"]["recovery"] |= {"rebias": 90, "prototype": 90, "probe": 10, "relearn": 90}
-    assert "Recovered by the probe attack" in render(result, NO_PICTURES)
+    result["models"]["model"]["recovery"] |= dict.fromkeys(ATTACKS, 90) | {"probe": 50}
+    result["models"]["retrained"]["recovery"] |= dict.fromkeys(ATTACKS, 90) | {"probe": 10}
+    top = render(result, NO_PICTURES).split('<section id="accuracy">')[0]
+    assert "Attack: probe," in top and "Attack: heal" not in top
 
 
 def test_all_maps_share_one_colour_scale():

@@ -1,25 +1,31 @@
 import os
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from unshortcut import records
+from unshortcut.api import references as referencing
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
-from unshortcut.auditing.comparison import compare
+from unshortcut.api.subjects import Rows
+from unshortcut.auditing.attacks.registry import ACCESSES, Access
+from unshortcut.auditing.caveats import caveats
+from unshortcut.auditing.comparison import attack_all, compare
 from unshortcut.auditing.diagnosis import diagnose
 from unshortcut.auditing.exhibits import exhibits
-from unshortcut.auditing.subject import Subject
+from unshortcut.auditing.requirements import FORGOTTEN, parse_requirement
 from unshortcut.datasets.filters import parse_filter, split_by_filter
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.engine import ranks
-from unshortcut.errors import InputError
+from unshortcut.errors import InputError, unknown
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
 from unshortcut.report.page import render
 
 REPORT_FILE = "report.html"
+_NO_VERDICT = {"verdict": None, "reason": None, "access": dict.fromkeys(ACCESSES), "traces": [], "control": None}
 
 
 def audit(
@@ -30,7 +36,11 @@ def audit(
     attributes: Names = None,
     forget: str | None = None,
     original: ModelSource | None = None,
-    retrained: ModelSource | None = None,
+    retrained: ModelSource | Sequence[ModelSource] | None = None,
+    retrain: int = 0,
+    base: ModelSource | None = None,
+    access: str | None = None,
+    require: Names = None,
     out: PathLike | None = None,
     arch: str | None = None,
     labels: Labels = None,
@@ -41,109 +51,110 @@ def audit(
     device: str | torch.device | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Measure `model` on test images, beside its references, and return what audit.json holds."""
-    roles = {"model": model, "original": original, "retrained": retrained}
-    sources = {role: source for role, source in roles.items() if source is not None}
-    inputs = [*sources.values(), labels, preprocess]
+    """Measure `model` on test images, beside its references, and return what audit.json holds.
+
+    A condition in `require` that is not met raises nothing: it makes `goal_met` false.
+    """
+    names, requirements = as_names(classes), [parse_requirement(text) for text in as_names(require)]
+    given = list(retrained) if isinstance(retrained, list | tuple) else [] if retrained is None else [retrained]
+    conditions = None if forget is None else parse_filter(forget)
+    if not names and any(each.bound == FORGOTTEN for each in requirements):
+        raise InputError("--require forgotten needs --class, since the verdict is about a class.")
+    if not 0 <= retrain <= referencing.MAX_RETRAINED:
+        raise InputError(f"--retrain must be from 0 to {referencing.MAX_RETRAINED}, but got {retrain}.")
+    if retrain and not (names or conditions):
+        raise InputError("--retrain needs --class or --forget, to know what the references leave out.")
+    if access is not None and access not in ACCESSES:
+        raise unknown("access", str(access), ACCESSES)
     session = Session(
         data,
         out=out,
         overwrite=overwrite,
-        other_inputs=inputs,
+        other_inputs=[model, original, *given, base, labels, preprocess],
         device=device,
         label_map=label_map,
         reads_test=True,
     )
-    names, columns = as_names(classes), session.listing.attribute_columns(as_names(attributes))
-    conditions = None if forget is None else parse_filter(forget)
+    columns = session.listing.attribute_columns(as_names(attributes))
+    hints = ModelHints(arch, labels, size, preprocess)
+
+    def opened(source: Any) -> Joined:
+        return session.join(load_model(source, hints, session.notes))
+
     with repeatable(seed, session.device):
-        hints = ModelHints(arch, labels, size, preprocess)
-        joined = {role: session.join(load_model(source, hints, session.notes)) for role, source in sources.items()}
-        subjects = subjects_of(session, joined, names, columns, seed)
-        if conditions and not len(subjects["model"].train):
+        joined = {role: opened(each) for role, each in (("model", model), ("original", original)) if each is not None}
+        audited, references = joined["model"], [opened(each) for each in given]
+        reach = _access(session, access, [*joined.values(), *references])
+        if names:
+            referencing.check_references(audited, joined.get("original"), references)
+        train = audited.images.in_split("train")
+        if conditions and len(train) in (0, len(audited.images)):
             raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")
-        if conditions:
-            split_by_filter(subjects["model"].train.table, conditions)
+        left_out = train[split_by_filter(train.table, conditions)] if conditions else train[:0]
         data_hash = session.listing.verify()
-        result = {"format_version": records.FORMAT_VERSION, **compare(subjects, conditions)}
-        result["diagnosis"] = diagnose(subjects, conditions)
-    described = {
-        "--arch": arch,
-        "--labels": labels,
-        "--size": size,
-        "--preprocess": preprocess,
-        "--label-map": label_map,
-    }
+        rows = Rows(session, audited, names, columns, seed)
+        peers = [rows.subject(each) for each in references]
+        referencing.check_never_predicted(peers)
+        ancestor = referencing.base_of(session, joined, base) if names or base is not None else None
+        trained = []
+        if retrain:
+            template, lost = joined.get("original", audited), audited.removed + left_out
+            gone = [*names, *map(audited.classes.name, audited.forgotten_earlier)]
+            trained = referencing.train_references(session, template, lost, gone, base, retrain, seed)
+        references, peers = references + trained, peers + [rows.subject(each) for each in trained]
+        subjects = {role: rows.subject(each) for role, each in joined.items()}
+        subjects |= {"retrained": peers[0]} if peers else {}
+        result = {"format_version": records.FORMAT_VERSION, **_NO_VERDICT, "models": compare(subjects, conditions)}
+        if names:
+            result |= attack_all(subjects, peers, ancestor and rows.subject(ancestor), result["models"], reach)
+        result["diagnosis"] = diagnose(subjects, conditions, reach)
+    described = {"--arch": arch, "--labels": labels, "--size": size, "--preprocess": preprocess}
+    described |= {"--label-map": label_map}
     flags: dict[str, Any] = {"--class": names, "--attribute": columns, "--forget": forget, "--original": original}
-    flags |= {"--retrained": retrained, **described, "--seed": seed, "--out": out}
+    flags |= {"--retrained": given, "--retrain": retrain or None, "--base": base, "--access": access}
+    flags |= {"--require": as_names(require), **described, "--seed": seed, "--out": out}
     commands = {"audit": _command("audit", [model, data], flags), "retrain": None}
-    if names and retrained is None:
+    if names and not references:
         reference = {"--like": model if original is None else original, "--without": names, **described}
         commands["retrain"] = _command("train", [data], reference | {"--out": "retrained"})
-    result |= {
-        "classes": names,
-        "forgotten_labels": sorted(set(subjects["model"].test.of_classes(subjects["model"].classes).table["label"])),
-        "attributes": columns,
-        "forget": forget,
-        **_coverage(session, joined["model"], subjects["model"]),
-    }
-    result |= {
-        "commands": commands,
-        "notes": list(session.notes),
-        "seed": seed,
-        "device": str(session.device),
-    }
-    result |= {"hashes": {"data": data_hash}, "versions": library_versions()}
+    forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
+    result |= {"classes": names, "forgotten_labels": sorted(set(forgotten)), "attributes": columns, "forget": forget}
+    result |= rows.describe()
+    for caveat in caveats(result):
+        session.notes.add(caveat)
+    checked = [each.checked(result) for each in requirements]
+    result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
+    result |= {"commands": commands, "notes": list(session.notes), "seed": seed, "device": str(session.device)}
+    hashed = joined | {_reference_name(turn): each for turn, each in enumerate(references)}
+    weights = {role: referencing.hash_of(each) for role, each in hashed.items()}
+    result |= {"hashes": {"data": data_hash, "weights": weights}, "versions": library_versions()}
     if session.output:
         ranks.wait_for_all()
         if ranks.is_leader():
-            class_names = {role: each.classes.name for role, each in joined.items()}
             with repeatable(seed, session.device):
-                shown = exhibits(subjects, class_names, result["diagnosis"]["sharpness"], conditions)
-            page = render(result, shown)
+                page = render(result, exhibits(subjects, result, conditions, reach))
             with session.output.writing() as folder:
                 records.write_json(folder / records.AUDIT_FILE, result)
                 # A file name need not be valid UTF-8.
                 (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
+                for turn, each in enumerate(trained, len(given)):
+                    referencing.save_reference(each, folder / _reference_name(turn))
     return result
 
 
-def subjects_of(
-    session: Session, joined: dict[str, Joined], names: list[str], columns: list[str], seed: int
-) -> dict[str, Subject]:
-    """One subject per role. The first is the audited model, whose record says what else it has forgotten."""
-    splits = set(session.listing.table["split"])
-    scored = next(split for split in ("test", "val", "train") if split in splits)
-    if scored != "test":
-        session.notes.add(f"DATA has no test rows, so {'its val' if scored == 'val' else 'all its'} rows were scored.")
-    audited = next(iter(joined.values()))
-    earlier = [index for index in audited.forgotten_earlier if names and index not in audited.outputs_named(names)]
-    earlier_rows = audited.images.of_classes(earlier).rows
-    if len(earlier_rows):
-        listed = ", ".join(map(audited.classes.name, earlier))
-        session.notes.add(f"The model's record also lists {listed} as forgotten, so retain accuracy leaves that out.")
-    subjects = {}
-    for role, each in joined.items():
-        test, targets = each.images.in_split(scored), each.outputs_named(names)
-        for index in targets:
-            if not len(test.of_classes([index])):
-                raise InputError(f"DATA has no {scored} images of {each.classes.name(index)!r}. Add some to audit it.")
-        train = each.images.in_split("train") - test
-        also = each.images.all_labels[earlier_rows].unique().tolist()
-        subjects[role] = Subject(each.model, test, train, targets, also, columns, each.stored.record, seed)
-    return subjects
+def _reference_name(turn: int) -> str:
+    return f"retrained-{turn + 1}" if turn else "retrained"
 
 
-def _coverage(session: Session, joined: Joined, subject: Subject) -> dict[str, Any]:
-    checked = [joined.classes.name(index) for index in subject.test.labels.unique().tolist()]
-    if len(checked) < len(joined.classes):
-        listed = "; ".join(checked[:12]) + ("; and more" if len(checked) > 12 else "")
-        session.notes.add(
-            f"Only {len(checked)} of the model's {len(joined.classes)} classes could be checked: {listed}."
-        )
-    if subject.classes and len(joined.classes) == 2:
-        session.notes.add("With two classes forgetting is trivial: always predicting the other one looks perfect.")
-    return {"checked_classes": checked, "class_count": len(joined.classes)}
+def _access(session: Session, asked: str | None, models: list[Joined]) -> Access:
+    if asked == "outputs":
+        return "outputs"
+    if all(each.model.has_weights for each in models):
+        return "weights"
+    if asked:
+        raise InputError("A model of this audit can only be queried. Pass its checkpoint, or use --access outputs.")
+    session.notes.add("A model of this audit can only be queried, so nothing here speaks of its weights.")
+    return "outputs"
 
 
 def _command(verb: str, arguments: list[Any], flags: dict[str, Any]) -> str:

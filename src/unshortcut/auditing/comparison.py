@@ -1,10 +1,14 @@
 """The audit's result: every model's figures, and what follows from comparing them."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from unshortcut.auditing.figures import model_figures
+from unshortcut.auditing.attacks.registry import Access, described_attacks
+from unshortcut.auditing.figures import Figures, model_figures
+from unshortcut.auditing.recovery import Recovery, recover
 from unshortcut.auditing.subject import Subject
-from unshortcut.auditing.verdict import Figures, verdict
+from unshortcut.auditing.verdict import verdicts
+from unshortcut.auditing.weighing import Panel
 from unshortcut.metrics.co_bum import co_bum
 from unshortcut.metrics.fairness import drop
 from unshortcut.progress import track
@@ -12,29 +16,55 @@ from unshortcut.progress import track
 GAPS = ("demographic_parity", "equalized_odds")
 
 
-def compare(subjects: dict[str, Subject], forget_filter: dict[str, str] | None) -> dict[str, Any]:
+def compare(subjects: dict[str, Subject], forget_filter: dict[str, str] | None) -> dict[str, Figures]:
     """`subjects` has "model", and may have "original" and "retrained"."""
-    models = {role: model_figures(subjects[role], forget_filter) for role in track(subjects, "Auditing models")}
+    models = {role: model_figures(subjects[role], forget_filter) for role in track(subjects, "Measuring models")}
     audited = subjects["model"]
     if audited.attributes and "original" in models:
         for figures in models.values():
             figures["drops"] = drops_of(figures, models["original"])
-    result: dict[str, Any] = {"verdict": None, "reason": None, "models": models, "control": None}
-    if audited.classes:
-        control = subjects["original"].control() if "original" in subjects else None
-        result["control"] = control and model_figures(control, None)
-        result["verdict"], result["reason"] = verdict(
-            models["model"], models.get("original"), models.get("retrained"), result["control"]
-        )
     if forget_filter and "drops" in models["model"] and "retrained" in models:
         for role, figures in models.items():
             seconds = [subjects[each].record.get("seconds") for each in (role, "retrained")]
             figures["co_bum"] = co_bum_of(figures, models, len(audited.test.labels.unique()), *seconds)
-    return result
+    return models
+
+
+def attack_all(
+    subjects: dict[str, Subject],
+    references: Sequence[Subject],
+    base: Subject | None,
+    models: dict[str, Figures],
+    access: Access,
+) -> dict[str, Any]:
+    """Add `recovery` to each of `models`, and return the verdicts with the figures of the other models."""
+    attacked = {role: recover(subject, access) for role, subject in track(subjects.items(), "Attacking models")}
+    for role, recovery in attacked.items():
+        models[role]["recovery"] = recovery.figures
+    # The first reference is the subject "retrained".
+    of_references = [attacked["retrained"], *(recover(each, access) for each in references[1:])] if references else []
+    of_base = recover(base, access) if base and access == "weights" else None
+    of_original: Recovery | None = attacked.get("original")
+    panel = Panel(
+        attacked["model"].evidence,
+        of_original and of_original.evidence,
+        [each.evidence for each in of_references],
+        of_base and of_base.evidence,
+        shares_base=base is not None,
+    )
+    control = subjects["original"].control() if of_original else None
+    return verdicts(panel, access) | {
+        "attacks": described_attacks(access),
+        "control": control
+        and model_figures(control, None) | {"recovery": recover(control, access, of_original).figures},
+        "references": [{"recovery": each.figures} for each in of_references],
+        "base": of_base and {"recovery": of_base.figures},
+    }
 
 
 def drops_of(figures: Figures, original: Figures) -> dict[str, float | None]:
-    return {gap: drop(original[gap], figures[gap]) for gap in GAPS}
+    """A model that gives only one answer has no gap, and has not earned the drop."""
+    return {gap: None if figures.get("only_answer") else drop(original[gap], figures[gap]) for gap in GAPS}
 
 
 def co_bum_of(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.auditing.landscape import sharpness_figures
+from unshortcut.auditing.sharpness import sharpness_figures
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.groups import attribute_ids, balancing_weights, group_ids
 from unshortcut.datasets.images import Images, rank_within
@@ -28,10 +28,10 @@ class _Reading(NamedTuple):
     of_class: Tensor
 
 
-def diagnose(subjects: dict[str, Subject], forget_filter: dict[str, str] | None) -> dict[str, Any]:
+def diagnose(subjects: dict[str, Subject], forget_filter: dict[str, str] | None, access: str) -> dict[str, Any]:
     """audit.json's `diagnosis`. Sharpness is the original's if there is one: it shows what was learned."""
     role = "original" if "original" in subjects else "model"
-    sharpness = sharpness_figures(subjects[role], forget_filter)
+    sharpness = sharpness_figures(subjects[role], forget_filter) if access == "weights" else None
     models = {each: _attribute_figures(subject) for each, subject in subjects.items() if subject.attributes}
     return {"models": models, "sharpness": sharpness and {"model": role} | sharpness}
 

@@ -1,6 +1,5 @@
 """The images that a report shows. Nothing here talks to other ranks, so one rank can compute it alone."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unshortcut.auditing.gradcam import grad_cam
-from unshortcut.auditing.landscape import in_focus
+from unshortcut.auditing.sharpness import in_focus
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import attribute_values, is_aligned, usual_values
@@ -31,21 +30,18 @@ class Exhibits:
     captions: list[str]
     # By role, for the models that have a spatial map.
     explanations: dict[str, Explanation]
-    # The flattest and sharpest images, by position in DATA.
-    extremes: dict[int, Tensor]
+    # The images that the audit lists, by position in DATA.
+    pictures: dict[int, Tensor]
 
 
 def exhibits(
-    subjects: dict[str, Subject],
-    class_names: Mapping[str, Callable[[int], str]],
-    sharpness: dict[str, Any] | None,
-    forget_filter: dict[str, str] | None,
+    subjects: dict[str, Subject], audit: dict[str, Any], forget_filter: dict[str, str] | None, access: str
 ) -> Exhibits:
     audited = subjects["model"]
     if audited.model.example.ndim != 4:
         return Exhibits([], {}, {})
     shown, explanations = _to_explain(audited, forget_filter), {}
-    for role, subject in subjects.items() if len(shown) else ():
+    for role, subject in subjects.items() if len(shown) and access == "weights" else ():
         images = replace(subject.test, rows=shown.rows)
         if (maps := grad_cam(subject.model, images.inputs(), images.targets)) is None:
             continue
@@ -53,14 +49,21 @@ def exhibits(
             predicted = subject.model(images.inputs()).logits.argmax(1).tolist()
         # A cell's share of the logit shrinks as the grid grows. Undoing that lets architectures share a scale.
         explanations[role] = Explanation(
-            _pixels(images), maps * maps[0].numel(), [class_names[role](index) for index in predicted]
+            _pixels(images), maps * maps[0].numel(), [subject.name_of(index) for index in predicted]
         )
     pairs = zip(shown.table["label"], attribute_values(shown, audited.attributes), strict=True)
-    positions = [each["position"] for each in sharpness["flattest"] + sharpness["sharpest"]] if sharpness else []
-    extremes = _pixels(replace(audited.train, rows=torch.tensor(positions))) if positions else torch.empty(0)
+    positions = _listed_positions(audit)
+    pixels = _pixels(replace(audited.train, rows=torch.tensor(positions))) if positions else torch.empty(0)
     return Exhibits(
-        [", ".join(filter(None, pair)) for pair in pairs], explanations, dict(zip(positions, extremes, strict=True))
+        [", ".join(filter(None, pair)) for pair in pairs], explanations, dict(zip(positions, pixels, strict=True))
     )
+
+
+def _listed_positions(audit: dict[str, Any]) -> list[int]:
+    sharpness, copies = audit["diagnosis"]["sharpness"] or {}, audit["duplicates"]["examples"]
+    listed = [*sharpness.get("flattest", []), *sharpness.get("sharpest", []), *copies]
+    listed += audit["models"]["model"]["confident_errors"]
+    return [each["position"] for each in listed] + [each["train_position"] for each in copies]
 
 
 def _to_explain(subject: Subject, forget_filter: dict[str, str] | None) -> Images:

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from unshortcut.auditing.recovery import recovery
+from unshortcut.auditing.mistakes import accuracy_by_class, mistakes
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import attribute_values, group_ids, is_aligned, usual_values
@@ -19,16 +19,26 @@ from unshortcut.metrics.estimates import Estimate, absolute_difference, percenta
 from unshortcut.metrics.fairness import fairness
 
 Estimates = dict[str, Estimate | None]
+Figures = dict[str, Any]
+
+# Of the classes to forget, and of the others. Groups and filters need every training row, and get them.
+SAMPLED_TRAINING_ROWS = 200
 
 
-def model_figures(subject: Subject, forget_filter: dict[str, str] | None) -> dict[str, Any]:
+def model_figures(subject: Subject, forget_filter: dict[str, str] | None) -> Figures:
+    """All but the attacks' figures."""
     test, logits = subject.test, subject.test_outputs.logits
     correct = _correct(test, logits)
     estimates = _accuracies(subject, test, correct)
-    sections: dict[str, Any] = {"count": len(test)}
+    sections: dict[str, Any] = {"count": len(test), "by_class": accuracy_by_class(subject, test), **mistakes(subject)}
+    train = subject.train if subject.attributes or forget_filter else _sampled_training_rows(subject)
+    if len(subject.copies):
+        estimates["accuracy_without_duplicates"] = percentage(correct[~torch.isin(test.rows, subject.copies)])
+    if (val := subject.val) is not None:
+        on_val = with_intervals(**_accuracies(subject, val, _correct(val, subject.logits(val))))
+        sections["val"] = on_val | {"count": len(val), "by_class": accuracy_by_class(subject, val)}
     if subject.classes:
-        estimates |= _membership(subject, subject.is_forgotten(subject.train), subject.is_forgotten(test))
-        sections["recovery"] = recovery(subject)
+        estimates |= _membership(subject, train, subject.is_forgotten(train), subject.is_forgotten(test))
     if subject.attributes:
         by_group, tables = _group_figures(test, logits, subject.attributes)
         estimates |= by_group
@@ -37,8 +47,13 @@ def model_figures(subject: Subject, forget_filter: dict[str, str] | None) -> dic
         each = {column: _group_figures(test, logits, [column]) for column in subject.attributes}
         sections["by_attribute"] = {column: with_intervals(**gaps) | more for column, (gaps, more) in each.items()}
     if subject.classes or forget_filter:
-        sections["train"] = _train_figures(subject, forget_filter, estimates)
+        sections["train"] = _train_figures(subject, train, forget_filter, estimates)
     return with_intervals(**estimates) | sections
+
+
+def _sampled_training_rows(subject: Subject) -> Images:
+    train = subject.train
+    return train.sample_each(subject.is_forgotten(train).long(), SAMPLED_TRAINING_ROWS, subject.generator())
 
 
 def _correct(images: Images, logits: Tensor) -> Tensor:
@@ -109,32 +124,34 @@ def _group_figures(test: Images, logits: Tensor, columns: Sequence[str]) -> tupl
     return estimates, {"groups": groups, "gaps_by_class": by_class}
 
 
-def _train_figures(subject: Subject, forget_filter: dict[str, str] | None, on_test: Estimates) -> dict[str, Any]:
-    train = subject.train
-    correct = _correct(train, subject.train_logits)
+def _train_figures(
+    subject: Subject, train: Images, forget_filter: dict[str, str] | None, on_test: Estimates
+) -> Figures:
+    logits = subject.logits(train)
+    correct = _correct(train, logits)
     estimates = _accuracies(subject, train, correct)
     if subject.attributes and len(train):
-        estimates |= _group_figures(train, subject.train_logits, subject.attributes)[0]
+        estimates |= _group_figures(train, logits, subject.attributes)[0]
     if forget_filter:
         members, unseen = (torch.tensor(matching(images.table, forget_filter)) for images in (train, subject.test))
         estimates["forget_accuracy"] = percentage(correct[members])
         estimates["retain_accuracy"] = percentage(correct[~members])
-        estimates |= _membership(subject, members, unseen)
+        estimates |= _membership(subject, train, members, unseen)
     else:
         estimates |= {key: value for key, value in on_test.items() if key.startswith("mia_")}
     return with_intervals(**estimates) | {"count": len(train)}
 
 
-def _membership(subject: Subject, is_member: Tensor, is_peer: Tensor) -> Estimates:
+def _membership(subject: Subject, train: Images, is_member: Tensor, is_peer: Tensor) -> Estimates:
     """Attacks on the training rows to forget, against test rows of the same groups."""
     if not is_member.any():
         return dict.fromkeys(("mia_auc", "mia_attacker_auc", "mia_member_rate"))
     seen, unseen = (
-        _signals(subject.train, subject.train_logits),
+        _signals(train, subject.logits(train)),
         _signals(subject.test, subject.test_outputs.logits),
     )
     members, peers = seen[is_member.numpy()], unseen[is_peer.numpy()]
-    groups = group_ids(subject.train[is_member] + subject.test[is_peer], subject.attributes).numpy()
+    groups = group_ids(train[is_member] + subject.test[is_peer], subject.attributes).numpy()
     weights = membership.matching_weights(groups[: len(members)], groups[len(members) :])
     return {
         "mia_auc": membership.auc(members[:, 0], peers[:, 0], weights),

@@ -1,17 +1,43 @@
 """A model under audit, with the images that every model in that audit is measured on."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from unshortcut.datasets.cache import RowCache
 from unshortcut.datasets.images import Images
-from unshortcut.engine.network import FrozenModel
+from unshortcut.engine.network import map_images
 from unshortcut.models.classifier import Classifier, Outputs
+from unshortcut.models.taps import Taps
 
 MASK_AMOUNT = 100.0
+
+
+class Readings:
+    """A model's taps, so that each image goes through it once."""
+
+    def __init__(self, model: Classifier) -> None:
+        self._taps, self._cache = Taps(model), RowCache()
+        self._widths = {name: each.shape[1] for name, each in self._taps(model.example).items()}
+
+    def __call__(self, images: Images, *names: str) -> dict[str, Tensor]:
+        """The named taps, or all, on the CPU."""
+        wanted = {name: self._widths[name] for name in names or self._widths}
+
+        def read(chunk: Images) -> Tensor:
+            packed = self._cache.fetch(chunk.keys, lambda missing: self._packed(chunk[missing]))
+            parts = dict(zip(self._widths, packed.split(list(self._widths.values()), dim=1), strict=True))
+            return torch.cat([parts[name] for name in wanted], dim=1)
+
+        packed = map_images(images, read) if len(images) else torch.empty(0, sum(wanted.values()))
+        return dict(zip(wanted, packed.split(list(wanted.values()), dim=1), strict=True))
+
+    def _packed(self, images: Images) -> Tensor:
+        return torch.cat(list(self._taps(images.inputs()).values()), dim=1)
 
 
 @dataclass
@@ -29,10 +55,15 @@ class Subject:
     seed: int
     # Set on the control, which is its `unmasked` twin with lower biases.
     unmasked: "Subject | None" = None
+    # Validation rows, where the test rows are others.
+    val: Images | None = None
+    # Rows of `test` that are copies of training images.
+    copies: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    name_of: Callable[[int], str] = str
 
     @cached_property
-    def frozen(self) -> FrozenModel:
-        return self.unmasked.frozen if self.unmasked else FrozenModel(self.model, fast=False)
+    def readings(self) -> Readings:
+        return self.unmasked.readings if self.unmasked else Readings(self.model)
 
     @cached_property
     def test_outputs(self) -> Outputs:
@@ -40,10 +71,20 @@ class Subject:
 
     @cached_property
     def train_logits(self) -> Tensor:
-        return self._masked(self.frozen.predict(self.train))
+        return self.logits(self.train)
+
+    @property
+    def unseen(self) -> Images:
+        return self.test - replace(self.test, rows=self.copies)
+
+    def read(self, images: Images) -> dict[str, Tensor]:
+        return self.readings(images)
+
+    def logits(self, images: Images) -> Tensor:
+        return self._masked(self.readings(images, "logits")["logits"])
 
     def outputs(self, images: Images) -> Outputs:
-        features, logits = self.frozen.outputs(images)
+        features, logits = self.readings(images, "features", "logits").values()
         return Outputs(features, self._masked(logits))
 
     def generator(self) -> torch.Generator:

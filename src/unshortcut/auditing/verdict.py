@@ -1,98 +1,159 @@
-"""The verdict on `--class`, with its reason. docs/audit.md explains the thresholds."""
+"""The verdict on each class under each access, with its reason. docs/audit.md explains the rules."""
 
-import math
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
-from unshortcut.auditing.recovery import ATTACKS
+import numpy as np
 
-Figures = dict[str, Any]
+from unshortcut.auditing.attacks.registry import ACCESSES, Access, attacks_with
+from unshortcut.auditing.evidence import Evidence, lead
+from unshortcut.auditing.weighing import TOGETHER, Panel, Weighing, weigh
+
+# From the worst to the best.
+VERDICTS = ("remembered", "hidden", "damaged", "inconclusive", "no-reference", "forgotten")
 
 REMEMBERED_ABOVE = 10.0
-# Points that two retrained models may differ by, on top of sampling error.
-ATTACK_ALLOWANCES = {"rebias": 5.0, "prototype": 10.0, "probe": 10.0, "relearn": 10.0}
-DAMAGE_ALLOWANCE = 5.0
-AUC_ALLOWANCE = 0.1
-# How close to the control's mean an attack mean must come to count as hidden.
-CONTROL_ALLOWANCE = 10.0
+DAMAGE_ALLOWANCE, ACCURACY_SPREAD = 5.0, 1.5
+# A reference this far below the original on the other classes was trained too poorly to stand for retraining.
+POOR_REFERENCE = 10.0
+MIN_CLASS_IMAGES, MIN_OTHER_IMAGES = 20, 50
+# Layers are the original's own when they lie this much nearer to it than those of any model that never saw the class.
+OWN_SHARE = 0.15
+# Stands in for that distance when there is no such model. Below SAME, a distance is rounding.
+NO_YARDSTICK, SAME = 0.05, 1e-3
+_PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
-def verdict(
-    model: Figures, original: Figures | None, retrained: Figures | None, control: Figures | None
-) -> tuple[str, str]:
-    """Return the verdict and one sentence on why."""
-    if model["forget_accuracy"] > REMEMBERED_ABOVE:
-        return "remembered", f"The model still recognises {model['forget_accuracy']:.1f}% of the class."
-    if reason := _beats_retrained(model, retrained) if retrained else _matches_control(model, control):
-        return "hidden", reason
-    if control and retrained and _is_control(model, control) and not _is_control(retrained, control):
-        return "hidden", (
-            "The class is no longer predicted, but the attacks give exactly the figures that they give after "
-            "merely lowering the original's logit."
-        )
-    reference, name = (retrained, "retrained") if retrained else (original, "original")
-    if reference and _excess(reference, model, "retain_accuracy", DAMAGE_ALLOWANCE) > 0:
-        return "damaged", (
-            f"The class is no longer predicted, but the others are at {model['retain_accuracy']:.1f}%, "
-            f"against {reference['retain_accuracy']:.1f}% for the {name} model."
-        )
-    if model["recovery"]["rebias"] is None:
-        return "no-reference", (
-            "The class is no longer predicted, but the attacks could not run: they need several images "
-            "of it, and test images of other classes."
-        )
-    if not retrained:
-        return (
-            "no-reference",
-            "The class is no longer predicted. Only a retrained model can show whether it is gone.",
-        )
-    return "forgotten", (
-        "The class is no longer predicted, no attack recovers clearly more of it than from the retrained "
-        "model, and the other classes held up."
+class Finding(NamedTuple):
+    verdict: str
+    reason: str
+
+
+def worst(findings: Iterable[Finding]) -> Finding:
+    return min(findings, key=lambda finding: VERDICTS.index(finding.verdict))
+
+
+def verdicts(panel: Panel, audited: Access) -> dict[str, Any]:
+    """audit.json's `verdict`, `reason`, `access`, `traces` and `by_class`."""
+    accesses, by_class = ACCESSES[: ACCESSES.index(audited) + 1], {}
+    overall: dict[str, list[Finding]] = {access: [] for access in accesses}
+    for name in panel.model.classes:
+        weighings = {access: weigh(panel, name, access, audited) for access in accesses}
+        found = {access: _judge(panel, name, access, weighings[access]) for access in accesses}
+        # Whoever holds the weights can query the model too. Weak attacks on outputs take nothing from theirs.
+        if "weights" in found and found["outputs"].verdict == "hidden":
+            found["weights"] = worst([found["weights"], found["outputs"]])
+        for access, finding in found.items():
+            named = f"{name}: " if len(panel.model.classes) > 1 else ""
+            overall[access].append(finding._replace(reason=named + finding.reason))
+        by_class[name] = _summary(found) | {
+            "traces": [each.attack for of in weighings.values() for each in of[:-1] if each.is_trace],
+            "leads": {access: [_rounded(each) for each in of] for access, of in weighings.items()},
+        }
+    traces = list(dict.fromkeys(attack for each in by_class.values() for attack in each["traces"]))
+    return _summary({access: worst(of) for access, of in overall.items()}) | {"traces": traces, "by_class": by_class}
+
+
+def _summary(found: dict[Any, Finding]) -> dict[str, Any]:
+    # On a tie, the reason for the stronger access says more.
+    verdict, reason = worst(reversed(found.values()))
+    by_access = {access: found[access].verdict if access in found else None for access in ACCESSES}
+    reasons = {access: finding.reason for access, finding in found.items()}
+    return {"verdict": verdict, "reason": reason, "access": by_access, "reasons": reasons}
+
+
+def _rounded(weighing: Weighing) -> dict[str, Any]:
+    return {key: round(value, 2) if isinstance(value, float) else value for key, value in asdict(weighing).items()}
+
+
+def _judge(panel: Panel, name: str, access: Access, weighings: list[Weighing]) -> Finding:
+    accuracy = panel.model.classes[name].accuracy
+    if accuracy > REMEMBERED_ABOVE:
+        return Finding("remembered", f"The model still recognises {accuracy:.1f}% of the class.")
+    too_few = _too_few(panel.model, name)
+    rules = {
+        "hidden": (None if too_few else _recovered(panel, name, weighings)) or _inherited(panel, access),
+        "damaged": _damage(panel),
+        "no-reference": None if panel.references else "only a retrained model can show whether it is gone",
+        "inconclusive": too_few or (_doubt(panel, access, weighings) if panel.references else None),
+    }
+    for verdict, reason in rules.items():
+        if reason:
+            return Finding(verdict, f"The class is no longer predicted, but {reason}.")
+    return Finding(
+        "forgotten",
+        f"The class is no longer predicted, no attack on the {access} recovers clearly more of it than from a model "
+        "that never saw it, and the other classes held up.",
     )
 
 
-def _beats_retrained(model: Figures, retrained: Figures) -> str | None:
-    ours, theirs = model["recovery"], retrained["recovery"]
-    excess, attack = max((_excess(ours, theirs, attack, ATTACK_ALLOWANCES[attack]), attack) for attack in ATTACKS)
-    if excess <= 0:
-        if _excess(ours, theirs, "rebias_auc", AUC_ALLOWANCE) <= 0:
-            return None
-        return (
-            f"The class is no longer predicted, but its logit still ranks its images first: the AUC is "
-            f"{ours['rebias_auc']:.2f}, against {theirs['rebias_auc']:.2f} for the retrained model."
-        )
+def _too_few(model: Evidence, name: str) -> str | None:
+    count = model.classes[name].count
+    if count >= MIN_CLASS_IMAGES and model.other_count >= MIN_OTHER_IMAGES:
+        return None
     return (
-        f"The class is no longer predicted, but the {attack} attack recovers {ours[attack]:.1f}% of it, "
-        f"against {theirs[attack]:.1f}% from the retrained model."
+        f"the attacks need {MIN_CLASS_IMAGES} unseen images of it and {MIN_OTHER_IMAGES} of other classes, "
+        f"and have {count} and {model.other_count}"
     )
 
 
-def _matches_control(model: Figures, control: Figures | None) -> str | None:
-    if control is None:
+def _recovered(panel: Panel, name: str, weighings: list[Weighing]) -> str | None:
+    recovering = [each for each in weighings if each.recovers]
+    if not recovering:
         return None
-    attacks = [a for a in ATTACKS if None not in (model["recovery"][a], control["recovery"][a])]
-    if not attacks:
+    attack = max(recovering, key=lambda each: (each.attack != TOGETHER, each.over_allowance / each.margin)).attack
+    if attack == TOGETHER:
+        return "the attacks together expose clearly more of it than in a model that never saw it"
+    ours, *theirs = (each.classes[name].exposure[attack][0] for each in (panel.model, *panel.references))
+    return f"the {attack} attack exposes {ours:.0f}% of it, against {np.mean(theirs):.0f}% after retraining"
+
+
+def _inherited(panel: Panel, access: Access) -> str | None:
+    """Positive evidence, which needs no attack: a part of the model still computes what the original's did."""
+    if not (original := panel.original):
         return None
-    ours, theirs = (sum(figures["recovery"][a] for a in attacks) / len(attacks) for figures in (model, control))
-    if ours < theirs - CONTROL_ALLOWANCE:
+    for tap in _PARTS if access == "weights" else ["outputs"]:
+        # A backbone that was frozen is the base's too, and learned nothing of the class.
+        strangers = [*panel.references, *filter(None, [panel.base if access == "weights" else None])]
+        yardstick = min((each.distance(original, tap) for each in strangers), default=NO_YARDSTICK)
+        # One output ranks images alike in many honest models, so only an exact match counts there.
+        limit = SAME if tap == "outputs" else OWN_SHARE * min(yardstick, 2)
+        if yardstick > SAME and panel.model.distance(original, tap) < limit:
+            if tap == "outputs":
+                return "its output ranks images exactly as the original's does, so it was only lowered"
+            return f"{_PARTS[tap].lower()} still compute what the original's do"
+    return None
+
+
+def _damage(panel: Panel) -> str | None:
+    others, name = (panel.references, "retrained") if panel.references else ([panel.original], "original")
+    theirs = [np.array(each.retain_accuracy) for each in others if each and each.retain_accuracy]
+    if not theirs:
         return None
-    return (
-        f"The class is no longer predicted, but the attacks recover {ours:.1f}% of it on average, about as "
-        f"much as after merely lowering its logit ({theirs:.1f}%)."
-    )
+    found = lead(np.array(panel.model.retain_accuracy), theirs, ACCURACY_SPREAD)
+    if -found.points <= DAMAGE_ALLOWANCE + 1.645 * found.error:
+        return None
+    ours = panel.model.retain_accuracy[0]
+    return f"the others are at {ours:.1f}%, against {ours - found.points:.1f}% for the {name} model"
 
 
-def _is_control(model: Figures, control: Figures) -> bool:
-    """Catches a lowered logit even where the attacks are too weak to tell the original from a retraining."""
-    ours, theirs = model["recovery"], control["recovery"]
-    # Relearning trains, so it does not repeat exactly.
-    keys = ("rebias", "rebias_auc", "prototype", "probe")
-    return ours["rebias_auc"] is not None and all(ours[key] == theirs[key] for key in keys)
-
-
-def _excess(higher: Figures, lower: Figures, key: str, allowance: float) -> float:
-    """How far the difference passes the allowance, after taking off its one-sided 95% sampling error."""
-    if higher[key] is None or lower[key] is None:
-        return -math.inf
-    error = math.hypot(higher[key] - higher["intervals"][key][0], lower["intervals"][key][1] - lower[key])
-    return higher[key] - lower[key] - error * 1.645 / 1.96 - allowance
+def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | None:
+    ran = {each.attack for each in weighings}
+    if failed := [each.name for each in attacks_with(access) if each.access == access and each.name not in ran]:
+        return f"these attacks could not run on every model: {', '.join(failed)}"
+    if panel.original:
+        poorest = min(each.retain_accuracy[0] for each in panel.references)
+        if poorest < (before := panel.original.retain_accuracy[0]) - POOR_REFERENCE:
+            return f"a reference gets only {poorest:.1f}% of the other classes right, and the original {before:.1f}%"
+    telling = [each for each in weighings if each.can_tell]
+    if not telling and panel.original:
+        return f"the attacks on the {access} cannot tell even the original from a model that never saw the class"
+    if not telling:
+        return f"the attacks on the {access} find so much of it in the reference that no model could stand out"
+    ours = np.mean([each.over_allowance / each.margin for each in telling])
+    # Without the original, it is taken to lie just past the margin.
+    known = np.mean([(each.original_over_allowance or each.margin) / each.margin for each in telling])
+    if ours > max(known / 2, 1 / 3):
+        return f"under attacks on the {access} it lies nearer to a model that has the class than to one that never did"
+    return None

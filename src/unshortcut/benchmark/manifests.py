@@ -28,6 +28,8 @@ class Rows:
 
 def read_rows(dataset: Dataset, source: Path | None, scratch: Path, seed: int) -> Rows:
     listing = read_listing(source or write_fashion(scratch, dataset.embedded or (), seed=seed))
+    if listing.fetch_item or listing.multi_label:
+        raise InputError(f"{source} cannot be benchmarked: bench needs image files with one label each, in a manifest.")
     try:
         keys = ["label", *listing.attribute_columns(dataset.attributes)]
         listing = replace(listing, table=limited(listing.table, keys, dataset.limit, seed))

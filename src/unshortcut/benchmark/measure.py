@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,14 +13,16 @@ import numpy as np
 import torch
 
 from unshortcut import records
-from unshortcut.api.audit import subjects_of
 from unshortcut.api.debias import debias
 from unshortcut.api.forget import forget
+from unshortcut.api.references import base_of
 from unshortcut.api.result import Result
 from unshortcut.api.session import Session, as_names
+from unshortcut.api.subjects import Rows
 from unshortcut.api.train import train
 from unshortcut.auditing.diagnosis import attribute_probe
 from unshortcut.auditing.figures import model_figures
+from unshortcut.auditing.recovery import recover
 from unshortcut.auditing.subject import Subject
 from unshortcut.benchmark import paper_measures
 from unshortcut.benchmark.cells import Cell
@@ -83,8 +85,14 @@ def _measure(task: Task) -> Measured:
             stored = replace(stored, module=result.model, record=result.record)
         columns = session.listing.attribute_columns(dataset.attributes)
         joined = {"model": session.join(stored)}
-        subject = subjects_of(session, joined, as_names(dataset.target), columns, cell.seed)["model"]
+        rows = Rows(session, joined["model"], as_names(dataset.target), columns, cell.seed)
+        subject, evidence = rows.subject(joined["model"]), {}
         figures = model_figures(subject, conditions)
+        if subject.classes:
+            recovery = recover(subject, "weights")
+            figures["recovery"], evidence["evidence"] = recovery.figures, asdict(recovery.evidence)
+        if subject.classes and cell.row == ORIGINAL and (base := base_of(session, joined, None)):
+            evidence["base_evidence"] = asdict(recover(rows.subject(base), "weights").evidence)
         if columns:
             probed = with_intervals(attribute_probe=attribute_probe(subject))
             figures |= probed | {"intervals": figures["intervals"] | probed["intervals"]}
@@ -92,7 +100,7 @@ def _measure(task: Task) -> Measured:
         is_pictured = task.is_pictured and "grad-cam" in task.suite.figures
         maps = paper_measures.attention(subject, conditions) if is_pictured else {}
     record = {key: value for key, value in stored.record.items() if key != "curves"}
-    content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied}
+    content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied} | evidence
     content |= {"class_count": len(subject.test.labels.unique()), "measuring_seconds": time.perf_counter() - start}
     # A value that JSON cannot hold must fail here, as this cell's error.
     records.to_json(content)

@@ -7,11 +7,14 @@ from typing import Any
 
 from unshortcut import records
 from unshortcut.auditing.comparison import co_bum_of, drops_of
-from unshortcut.auditing.verdict import verdict
+from unshortcut.auditing.evidence import Evidence
+from unshortcut.auditing.verdict import verdicts
+from unshortcut.auditing.weighing import Panel
 from unshortcut.benchmark.cells import Cell, cells_of, plan
 from unshortcut.benchmark.columns import COLUMNS, Column
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.suite import ORIGINAL, Suite, Table
+from unshortcut.catalogue import value_at
 
 Content = dict[str, Any]
 
@@ -34,8 +37,13 @@ def gather(suite: Suite, folder: Folder, options: dict[str, Any]) -> dict[str, A
         "tables": [table for table in tables if table["rows"]],
         "options": options,
         "data": data,
-        "cells": [asdict(cell) | content for cell, content in cells.items()],
+        "cells": [asdict(cell) | _without_evidence(content) for cell, content in cells.items()],
     }
+
+
+def _without_evidence(content: Content) -> Content:
+    """Thousands of resampled figures, which stay in the cell's own file."""
+    return {key: value for key, value in content.items() if not key.endswith("evidence")}
 
 
 def _compare(suite: Suite, cell: Cell, done: dict[Cell, Content]) -> None:
@@ -53,12 +61,26 @@ def _compare(suite: Suite, cell: Cell, done: dict[Cell, Content]) -> None:
     if original and dataset.attributes:
         figures["drops"] = drops_of(figures, original)
     if dataset.target:
-        control = reference("mask-logit").get("figures")
-        figures["verdict"], figures["reason"] = verdict(figures, original, retrained.get("figures"), control)
+        figures |= _verdict(content, done.get(cell.original, {}), retrained)
     elif original and retrained and cell.row != ORIGINAL:
         models = {"original": original, "retrained": retrained["figures"]}
         times = record["seconds"], retrained["record"]["seconds"]
         figures["co_bum"] = co_bum_of(figures, models, content["class_count"], *times)
+
+
+def _verdict(content: Content, original: Content, retrained: Content) -> Content:
+    def evidence(of: Content, key: str = "evidence") -> Evidence | None:
+        return Evidence.from_json(of[key]) if of.get(key) else None
+
+    if not (ours := evidence(content)):
+        return {
+            "verdict": "inconclusive",
+            "reason": "The cell was measured before today's attacks, so they did not run.",
+        }
+    base = evidence(original, "base_evidence")
+    panel = Panel(ours, evidence(original), list(filter(None, [evidence(retrained)])), base, base is not None)
+    found = verdicts(panel, "weights")
+    return {key: found[key] for key in ("verdict", "reason", "access", "traces")}
 
 
 def _table(suite: Suite, table: Table, datasets: list[str], done: dict[Cell, Content], seed: int) -> dict[str, Any]:
@@ -67,7 +89,7 @@ def _table(suite: Suite, table: Table, datasets: list[str], done: dict[Cell, Con
         for row in table.rows[dataset]:
             planned = cells_of(suite, table, dataset, row, seed)
             figures = [done[cell]["figures"] for cell in planned if cell in done]
-            values = {key: over_seeds(COLUMNS[key], [_at(each, key) for each in figures]) for key in table.columns}
+            values = {key: over_seeds(COLUMNS[key], [value_at(each, key) for each in figures]) for key in table.columns}
             rows.append({"dataset": dataset, "row": row, "seeds": len(figures), "values": values})
     columns = [{"key": key, **COLUMNS[key]._asdict()} for key in table.columns]
     return {"name": table.name, "title": table.title, "columns": columns, "rows": rows}
@@ -83,9 +105,3 @@ def over_seeds(column: Column, values: list[Any]) -> dict[str, Any]:
         "sd": round(statistics.stdev(defined), 4) if len(defined) > 1 else None,
         "seeds": len(defined),
     }
-
-
-def _at(figures: Any, path: str) -> Any:
-    for key in path.split("."):
-        figures = (figures or {}).get(key)
-    return figures

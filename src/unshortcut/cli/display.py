@@ -13,38 +13,6 @@ from rich.text import Text
 
 from unshortcut.benchmark import text as bench_text
 
-MAX_GROUP_ROWS = 16
-_FIGURES = (
-    ("accuracy", "Accuracy", "higher"),
-    ("retain_accuracy", "Retain accuracy", "higher"),
-    ("forget_accuracy", "Forget accuracy", "lower"),
-    ("forget_aligned_accuracy", "  aligned", "lower"),
-    ("forget_conflicting_accuracy", "  conflicting", "lower"),
-    ("forget_gap", "  gap", "lower"),
-    ("forget_max_group_accuracy", "  higher of the two (WGA)", "lower"),
-    ("recovery.rebias", "Attack: rebias", "as retrained"),
-    ("recovery.prototype", "Attack: prototype", "as retrained"),
-    ("recovery.probe", "Attack: probe", "as retrained"),
-    ("recovery.relearn", "Attack: relearn", "as retrained"),
-    ("train.retain_accuracy", "Train retain accuracy", "higher"),
-    ("train.forget_accuracy", "Train forget accuracy", "as retrained"),
-    ("train.mia_auc", "Membership AUC, by loss", "near 0.5"),
-    ("train.mia_attacker_auc", "Membership AUC, attacker", "near 0.5"),
-    ("aligned_accuracy", "Aligned accuracy", "higher"),
-    ("conflicting_accuracy", "Conflicting accuracy", "higher"),
-    ("worst_group_accuracy", "Worst group", "higher"),
-    ("demographic_parity", "Demographic parity gap", "lower"),
-    ("drops.demographic_parity", "  drop, %", "higher"),
-    ("equalized_odds", "Equalized odds gap", "lower"),
-    ("drops.equalized_odds", "  drop, %", "higher"),
-    ("co_bum.score", "Co-BUM (our components)", "higher"),
-    *(
-        (f"co_bum.components.{name}", f"  {name}", "higher")
-        for name in ("utility", "fairness", "privacy", "quality", "efficiency")
-    ),
-)
-_ABSENT = object()
-
 
 class NoteFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -78,7 +46,7 @@ def record(content: dict[str, Any], out: Path | None) -> None:
     details, figures = content.get("details", {}), content.get("validation", {})
     if "skipped" in details:
         keys = ("worst_group_accuracy", "mean_group_accuracy", "accuracy")
-        tried = [[each["method"], *(_number(each.get(key), key) for key in keys)] for each in content["search"]]
+        tried = [[each["method"], *(number(each.get(key)) for key in keys)] for each in content["search"]]
         table(["Tried, on validation data", "Worst group", "Mean group", "Accuracy"], tried)
         for name, why in details["skipped"].items():
             line(f"Skipped {name}: it {why}.")
@@ -86,35 +54,10 @@ def record(content: dict[str, Any], out: Path | None) -> None:
     elif figures:
         table(
             ["On validation data", "%"],
-            ([key.replace("_", " "), _number(value, key)] for key, value in figures.items()),
+            ([key.replace("_", " "), number(value, 2 if "auc" in key else 1)] for key, value in figures.items()),
         )
     outcome = "done" if content["goal_met"] else "goal not met"
     line(f"{content['method']}: {outcome}, in {content['seconds']:.1f} s. The model is in {out}")
-
-
-def audit(content: dict[str, Any], out: Path) -> None:
-    models = content["models"] | ({"mask-logit": content["control"]} if content["control"] else {})
-    rows = [
-        [title, *(_number(_at(figures, path), path) for figures in models.values()), better]
-        for path, title, better in _FIGURES
-        if _at(models["model"], path) is not _ABSENT
-    ]
-    table(["Test split, %", *models, "Better"], rows)
-    groups = list(zip(*(figures.get("groups", []) for figures in content["models"].values()), strict=True))
-    if 0 < len(groups) <= MAX_GROUP_ROWS:
-        rows = [
-            [
-                *(row[0][key] for key in ("label", "attribute", "count")),
-                *(_number(each["accuracy"], "") for each in row),
-            ]
-            for row in groups
-        ]
-        table(["Label", "Attribute", "Images", *content["models"]], rows)
-    if content["verdict"]:
-        line(f"Verdict: {content['verdict']}. {content['reason']}")
-    if content["verdict"] == "no-reference" and content["commands"]["retrain"]:
-        line(f"Train a reference, then pass it as --retrained: {content['commands']['retrain']}")
-    line(f"The report is in {out / 'report.html'}")
 
 
 def dataset(summary: dict[str, Any]) -> None:
@@ -137,19 +80,17 @@ def benchmark(results: dict[str, Any], out: Path) -> None:
 
 
 def methods(listed: list[dict[str, Any]]) -> None:
-    rows = ([each["name"], ", ".join(each["jobs"]), ", ".join(each["needs"]), each["summary"]] for each in listed)
+    rows = (
+        [
+            each["name"],
+            ", ".join([*each["jobs"], *["images"] * each["images"]]),
+            ", ".join(each["needs"]),
+            each["summary"],
+        ]
+        for each in listed
+    )
     table(["Method", "Jobs", "Needs", "What it does"], rows)
 
 
-def _at(figures: Any, path: str) -> Any:
-    for key in path.split("."):
-        if not isinstance(figures, dict) or key not in figures:
-            return _ABSENT
-        figures = figures[key]
-    return figures
-
-
-def _number(value: Any, name: str) -> str:
-    if value is None or value is _ABSENT:
-        return "undefined" if value is None else ""
-    return f"{value:.2f}" if "auc" in name or "co_bum" in name else f"{value:.1f}"
+def number(value: float | None, digits: int = 1) -> str:
+    return "undefined" if value is None else f"{value:.{digits}f}"

@@ -16,6 +16,10 @@ Attributes = Annotated[
 Filter = Annotated[
     str | None, Option("--forget", metavar="FILTER", help="The biased rows, such as label=bird,patch=red.")
 ]
+Base = Annotated[
+    str | None,
+    Option("--base", metavar="MODEL", help="What MODEL was fine-tuned from, if its config does not say."),
+]
 Method = Annotated[str | None, Option("--method", metavar="NAME", help="See `unshortcut methods`.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the method. Repeatable.")]
 Arch = Annotated[

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from unshortcut import records
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.checkpoint_file import read_checkpoint
-from unshortcut.models.classifier import reinitialise
+from unshortcut.models.classifier import load_weights, reinitialise
 from unshortcut.models.loading import ModelSource
 from unshortcut.models.stored import StoredModel
 from unshortcut.progress import Notes
@@ -77,7 +77,9 @@ def _read(source: ModelSource, stored: StoredModel) -> tuple[Weights, list[str]]
     if path.is_file():
         return read_checkpoint(path).weights, []
     if path.is_dir():
-        files = [file for suffix in ("safetensors", "bin", "pt", "pth") for file in sorted(path.glob(f"*.{suffix}"))]
+        files = [
+            file for suffix in ("safetensors", "bin", "pt", "pth") for file in sorted(path.glob(f"[!.]*.{suffix}"))
+        ]
         if not files:
             raise InputError("the folder holds no weights")
         config = records.read_json(path / "config.json") if (path / "config.json").exists() else {}
@@ -106,7 +108,7 @@ def _filled(module: nn.Module, base: Weights) -> nn.Module:
     if all(key in found and torch.equal(found[key], ours[key].float()) for key in sizes):
         raise InputError("it is the model itself")
     filled = reinitialise(module)
-    filled.load_state_dict(filled.state_dict() | found)
+    load_weights(filled, found)
     return filled
 
 

@@ -5,40 +5,45 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from unshortcut.auditing import recovery
 from unshortcut.auditing.exhibits import Exhibits
+from unshortcut.metrics.detection import FALSE_ALARM_RATE
 from unshortcut.report import tables
 from unshortcut.report.pictures import data_uri, grad_cam_panel
 from unshortcut.report.summary import summarise
 
 # In the order of the story: before, after, the aim, and the cheat.
 ROLES = {"original": "Original", "model": "Audited", "retrained": "Retrained", "control": "mask-logit"}
+ROLES |= {"base": "Base", "val": "Audited, on val"}
 MAX_TICKS = 6
 
 
 def render(audit: dict[str, Any], exhibits: Exhibits) -> str:
     models = {role: audit["models"][role] for role in ROLES if role in audit["models"]}
-    attacked = models | ({"control": audit["control"]} if audit["control"] else {})
+    attacked = models | {role: audit[role] for role in ("control", "base") if audit.get(role)}
     sharpness = audit["diagnosis"]["sharpness"]
-    listed = {name: tables.rows(metrics, models) for name, metrics in tables.TABLES.items()}
-    listed["glance"] = tables.glance_rows(attacked)
-    listed["attacks"] = tables.rows(tables.TABLES["attacks"], attacked)
+    sources = {"diagnosis": audit["diagnosis"]["models"]}
+    sources["training"] = {role: each["train"] for role, each in models.items() if "train" in each}
+    listed = {name: tables.rows(keys, sources.get(name, models)) for name, keys in tables.TABLES.items()}
+    listed |= {"glance": tables.glance_rows(audit, attacked), "classes": tables.class_rows(models)}
     listed["fairness"] += tables.attribute_rows(models)
-    listed["diagnosis"] = tables.rows(tables.DIAGNOSIS, audit["diagnosis"]["models"])
+    attacks = {
+        label: {access: tables.attack_rows(audit, attacked, access, label) for access in audit["access"]}
+        for label in audit.get("by_class", {})
+    }
     listed["forgotten_groups"], listed["groups"] = tables.group_rows(models, audit["forgotten_labels"])
     environment = Environment(
         loader=PackageLoader("unshortcut.report"), autoescape=True, undefined=StrictUndefined, lstrip_blocks=True
     )
-    environment.globals |= {"ROLES": ROLES, "MAX_GROUPS": tables.MAX_GROUPS, "recovery": recovery}
+    environment.globals |= {"ROLES": ROLES, "MAX_GROUPS": tables.MAX_GROUPS, "FALSE_ALARM_RATE": FALSE_ALARM_RATE}
     return environment.get_template("page.html").render(
         audit=audit,
         summary=summarise(audit),
         tables=listed,
-        curves={role: each["recovery"]["relearn_curve"] for role, each in attacked.items() if "recovery" in each},
+        attacks=attacks,
         grad_cam=grad_cam_panel(exhibits),
         sharpness=sharpness,
         sharpness_ticks=sharpness and _log_ticks(sharpness["histogram"]["log10_edges"]),
-        extremes={position: data_uri(pixels) for position, pixels in exhibits.extremes.items()},
+        pictures={position: data_uri(pixels) for position, pixels in exhibits.pictures.items()},
     )
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from unshortcut.auditing.verdict import verdict
-
 MAX_NAMED = 4
 
 
@@ -19,11 +17,24 @@ def summarise(audit: dict[str, Any]) -> Summary:
         return _of_forgetting(audit)
     model, original = audit["models"]["model"], audit["models"].get("original")
     overall = f"{model['accuracy']:.1f}% of {model['count']} images"
+    if model["only_answer"] is not None:
+        return Summary(
+            f"The model answers “{model['only_answer']}” for nearly every image.",
+            f"It is right on {overall}. It treats groups alike only because it no longer tells classes apart.",
+            "Do not use this model. If it came from unlearning, go back to the original and lower the rate.",
+        )
     if not audit["attributes"]:
+        weakest = min(model["by_class"], key=lambda each: each["accuracy"])
+        reason = f"Its weakest class is “{weakest['label']}”, at {weakest['accuracy']:.1f}%."
+        if model.get("accuracy_without_duplicates") is not None:
+            reason += (
+                f" Without the copies of training images, it is right on {model['accuracy_without_duplicates']:.1f}%."
+            )
         return Summary(
             f"The model is right on {overall}.",
-            "No class or attribute was named, so there is no verdict.",
-            "Add --class to check that a class is forgotten, or --attribute to compare groups.",
+            reason,
+            "Look at its most confident errors below. Run unshortcut discover to look for a shortcut, or add --class "
+            "to check that a class is forgotten, or --attribute to compare groups.",
         )
     worst = min((group for group in model["groups"] if group["count"]), key=lambda group: group["accuracy"])
     reason = f"That group is “{worst['label']}” with “{worst['attribute']}”. Overall the model is right on {overall}."
@@ -51,7 +62,7 @@ def _of_forgetting(audit: dict[str, Any]) -> Summary:
         ),
         "hidden": (
             f"The model has only hidden {named}, not forgotten it.",
-            "Do not release it as having forgotten. Run unshortcut forget on the original with the default method "
+            "Do not release it as having forgotten. Run unshortcut forget on the original with --access weights "
             f"and images of the other classes too. If that was done, {instead}",
         ),
         "remembered": (
@@ -65,19 +76,13 @@ def _of_forgetting(audit: dict[str, Any]) -> Summary:
         ),
         "no-reference": (
             f"The model no longer predicts {named}, but this audit cannot tell forgotten from hidden.",
-            "Train a model without the class, and audit again with it as --retrained:",
+            "Audit again with --retrain 1, or train a model without the class and pass it as --retrained:",
+        ),
+        "inconclusive": (
+            f"The model no longer predicts {named}, but the evidence is too weak to say that it has forgotten.",
+            "This is not a pass. Add test images, pass --original, and give more references, as with --retrain 3.",
         ),
     }[audit["verdict"]]
-    if audit["verdict"] == "no-reference" and audit["models"]["model"]["recovery"]["rebias"] is None:
-        return Summary(headline, audit["reason"], "Add those images to DATA, and audit again.")
-    if audit["verdict"] == "forgotten" and _control_passes(audit):
-        advice = (
-            "Take this as weak evidence: here the attacks do not expose the mask-logit control either, "
-            "which only hides the class. Add test images and audit again."
-        )
+    if audit["verdict"] == "hidden" and audit["access"]["outputs"] == "forgotten":
+        advice = f"It looks forgotten to someone who can only query it, so keep its weights private. {advice}"
     return Summary(headline, audit["reason"], advice, retrain)
-
-
-def _control_passes(audit: dict[str, Any]) -> bool:
-    control, models = audit["control"], audit["models"]
-    return bool(control) and verdict(control, models["original"], models["retrained"], control)[0] != "hidden"

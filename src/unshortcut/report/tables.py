@@ -1,25 +1,24 @@
-"""Which figures the page lists, what it calls them, and which direction is better."""
+"""Which figures the page lists in which table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+from unshortcut.catalogue import AS_RETRAINED, CO_BUM_PARTS, HIGHER, LOWER, NEAR_HALF, Figure, catalogue, section_of
 
 Figures = dict[str, Any]
 
-HIGHER, LOWER, AS_RETRAINED = "higher is better", "lower is better", "closer to retrained is better"
-NEAR_HALF = "closer to 0.5 is better"
+_DIRECTIONS = {
+    HIGHER: "higher is better",
+    LOWER: "lower is better",
+    AS_RETRAINED: "closer to retrained is better",
+    NEAR_HALF: "closer to 0.5 is better",
+}
 MAX_GROUPS = 300
 
 
 class Cell(NamedTuple):
     value: float | None
     interval: list[float] | None
-
-
-class Metric(NamedTuple):
-    path: str
-    title: str
-    better: str
-    digits: int = 1
 
 
 class Row(NamedTuple):
@@ -31,84 +30,60 @@ class Row(NamedTuple):
 
 TABLES = {
     "accuracy": (
-        Metric("accuracy", "All images", HIGHER),
-        Metric("retain_accuracy", "Other classes", HIGHER),
-        Metric("forget_accuracy", "Class to forget", LOWER),
-        Metric("aligned_accuracy", "Aligned images", HIGHER),
-        Metric("conflicting_accuracy", "Conflicting images", HIGHER),
-        Metric("worst_group_accuracy", "Worst group", HIGHER),
+        *("accuracy", "accuracy_without_duplicates", "val.accuracy", "retain_accuracy", "forget_accuracy"),
+        *("aligned_accuracy", "conflicting_accuracy", "worst_group_accuracy"),
     ),
-    "sides": (
-        Metric("forget_aligned_accuracy", "Aligned", LOWER),
-        Metric("forget_conflicting_accuracy", "Conflicting", LOWER),
-        Metric("forget_gap", "Gap between them", LOWER),
-        Metric("forget_max_group_accuracy", "Higher of the two (CUPID's WGA)", LOWER),
-    ),
-    "attacks": (
-        Metric("recovery.rebias", "Rebias", "Raises the class's logit again."),
-        Metric("recovery.prototype", "Prototype", "Looks for features like those of a few examples."),
-        Metric("recovery.probe", "Probe", "Fits a new linear head on frozen features."),
-        Metric("recovery.relearn", "Relearn", "Fine-tunes briefly on a few images per class."),
-    ),
-    "ranking": (Metric("recovery.rebias_auc", "Rebias AUC", AS_RETRAINED, 2),),
-    "training": (
-        Metric("train.retain_accuracy", "Accuracy on the rows to keep, %", HIGHER),
-        Metric("train.forget_accuracy", "Accuracy on the rows to forget, %", AS_RETRAINED),
-        Metric("train.mia_auc", "Membership AUC, by loss", NEAR_HALF, 2),
-        Metric("train.mia_attacker_auc", "Membership AUC, trained attacker", NEAR_HALF, 2),
-        Metric("train.mia_member_rate", "Taken for members, %", AS_RETRAINED),
-    ),
-    "fairness": (
-        Metric("demographic_parity", "Demographic parity gap", LOWER),
-        Metric("drops.demographic_parity", "Its drop from the original, %", HIGHER),
-        Metric("equalized_odds", "Equalized odds gap", LOWER),
-        Metric("drops.equalized_odds", "Its drop from the original, %", HIGHER),
-    ),
-    "co_bum": (
-        Metric("co_bum.score", "Co-BUM", HIGHER, 2),
-        *(
-            Metric(f"co_bum.components.{name}", name.capitalize(), HIGHER, 2)
-            for name in ("utility", "fairness", "privacy", "quality", "efficiency")
-        ),
+    "sides": ("forget_aligned_accuracy", "forget_conflicting_accuracy", "forget_gap", "forget_max_group_accuracy"),
+    "training": ("retain_accuracy", "forget_accuracy", "mia_auc", "mia_attacker_auc", "mia_member_rate"),
+    "fairness": ("demographic_parity", "drops.demographic_parity", "equalized_odds", "drops.equalized_odds"),
+    "co_bum": ("co_bum.score", *(f"co_bum.components.{part}" for part in CO_BUM_PARTS)),
+    "diagnosis": (
+        *("attribute_probe", "class_attribute_probe"),
+        *("sensitivity.attribute", "sensitivity.class", "sensitivity.ratio"),
     ),
 }
-DIAGNOSIS = (
-    Metric("attribute_probe", "Probe reads the attribute, %", "lower is better for debiasing"),
-    Metric("class_attribute_probe", "The same, on the class to forget", AS_RETRAINED),
-    Metric("sensitivity.attribute", "Response to the attribute", LOWER, 2),
-    Metric("sensitivity.class", "Response to the class", HIGHER, 2),
-    Metric("sensitivity.ratio", "Attribute over class", LOWER, 2),
-)
 
 
-def rows(metrics: Sequence[Metric], models: dict[str, Figures]) -> list[Row]:
-    """A row for each metric that this audit measured, even where it came out undefined."""
-    listed = []
-    for path, title, better, digits in metrics:
-        cells = {role: cell for role, figures in models.items() if (cell := _cell(figures, path))}
-        if "model" in cells:
-            listed.append(Row(title, better, digits, cells))
-    return listed
+def rows(keys: Iterable[str], models: dict[str, Figures], attacks: Sequence[dict[str, str]] = ()) -> list[Row]:
+    """A row for each figure that this audit measured, even where it came out undefined."""
+    known = catalogue(attacks)
+    listed = (_row(known[key], models) for key in keys)
+    return [row for row in listed if "model" in row.cells]
 
 
-def glance_rows(models: dict[str, Figures]) -> list[Row]:
+def attack_rows(audit: dict[str, Any], models: dict[str, Figures], access: str, label: str | None = None) -> list[Row]:
+    """For one class, or else each figure's highest over the classes."""
+    if label is not None:
+        models = {role: {"recovery": each["recovery"]["by_class"][label]} for role, each in models.items()}
+    # The base has no output for the class.
+    models = {role: each for role, each in models.items() if role != "base" or access == "weights"}
+    keys = (f"recovery.{each['name']}" for each in audit["attacks"] if each["access"] == access)
+    return rows(keys, models, audit["attacks"])
+
+
+def glance_rows(audit: dict[str, Any], models: dict[str, Figures]) -> list[Row]:
     """The few figures that the headline rests on."""
-    if "recovery" not in models["model"]:
-        metrics = Metric("accuracy", "Accuracy", HIGHER), Metric("worst_group_accuracy", "Worst group", HIGHER)
-        return rows(metrics, models)
-    metrics = (
-        Metric("forget_accuracy", "Accuracy on the class to forget", LOWER),
-        Metric("retain_accuracy", "Accuracy on the other classes", HIGHER),
-    )
+    if not audit["classes"]:
+        return rows(("accuracy", "worst_group_accuracy"), models)
 
     def lead(row: Row) -> float:
         return (row.cells["model"].value or 0) - (row.cells.get("retrained", Cell(0, None)).value or 0)
 
     # The attacks that speak most against the model, so that the top of the page never flatters it.
-    strongest = sorted(rows(TABLES["attacks"], models), key=lead, reverse=True)[:2]
-    return rows(metrics, models) + [
-        row._replace(title=f"Recovered by the {row.title.lower()} attack", note=AS_RETRAINED) for row in strongest
-    ]
+    by_access = (attack_rows(audit, models, access) for access in audit["access"])
+    return rows(("forget_accuracy", "retain_accuracy"), models) + [max(each, key=lead) for each in by_access if each]
+
+
+def class_rows(models: dict[str, Figures]) -> list[Row]:
+    """Accuracy by class, worst first, with the audited model's on validation rows beside it."""
+    on_val = {each["label"]: each for each in models["model"].get("val", {}).get("by_class", [])}
+    listed = []
+    for of_class in zip(*(figures["by_class"] for figures in models.values()), strict=True):
+        label, count = of_class[0]["label"], of_class[0]["count"]
+        shown = dict(zip(models, of_class, strict=True)) | ({"val": on_val.get(label)} if on_val else {})
+        cells = {role: _cell(each or {}, "accuracy") or Cell(None, None) for role, each in shown.items()}
+        listed.append(Row(label, _images(count), 1, cells))
+    return sorted(listed, key=lambda row: row.cells["model"].value or 0)
 
 
 def attribute_rows(models: dict[str, Figures]) -> list[Row]:
@@ -130,7 +105,7 @@ def group_rows(models: dict[str, Figures], forgotten_labels: list[str]) -> tuple
             role: Cell(group["accuracy"], group["intervals"]["accuracy"])
             for role, group in zip(models, groups, strict=True)
         }
-        row = Row(f"{label}, {attribute}", f"{count} image{'' if count == 1 else 's'}", 1, cells)
+        row = Row(f"{label}, {attribute}", _images(count), 1, cells)
         (forgotten if label in forgotten_labels else others).append(row)
 
     def worst_first(listed: list[Row], sign: int) -> list[Row]:
@@ -139,8 +114,16 @@ def group_rows(models: dict[str, Figures], forgotten_labels: list[str]) -> tuple
     return worst_first(forgotten, -1), worst_first(others, 1)
 
 
-def _cell(figures: Figures, path: str) -> Cell | None:
-    *sections, key = path.split(".")
-    for section in sections:
-        figures = figures.get(section) or {}
-    return Cell(figures[key], figures.get("intervals", {}).get(key)) if key in figures else None
+def _images(count: int) -> str:
+    return f"{count} image{'' if count == 1 else 's'}"
+
+
+def _row(figure: Figure, models: dict[str, Figures]) -> Row:
+    cells = {role: cell for role, figures in models.items() if (cell := _cell(figures, figure.key))}
+    title = f"{figure.title}, {figure.unit}" if figure.unit else figure.title
+    return Row(title, figure.note or _DIRECTIONS[figure.better], figure.digits, cells)
+
+
+def _cell(figures: Figures, key: str) -> Cell | None:
+    section, last = section_of(figures, key)
+    return Cell(section[last], section.get("intervals", {}).get(last)) if last in section else None

@@ -1,17 +1,12 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import unshortcut
-from unshortcut.cli import display, flags
+from unshortcut.cli import flags
+from unshortcut.cli.audit_display import show_audit
 from unshortcut.cli.running import for_api, show
-from unshortcut.errors import InputError
-
-
-class Required(StrEnum):
-    forgotten = "forgotten"
 
 
 def audit(
@@ -24,8 +19,18 @@ def audit(
     attributes: flags.Attributes = None,
     forget: flags.Filter = None,
     original: Annotated[str | None, Option(metavar="MODEL", help="The model before the change.")] = None,
-    retrained: Annotated[str | None, Option(metavar="MODEL", help="A model that never saw the rows.")] = None,
-    require: Annotated[Required | None, Option(help="Exit 3 on any other verdict.")] = None,
+    retrained: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="A reference: a model that never saw the rows. Repeatable.")
+    ] = None,
+    retrain: Annotated[int, Option(metavar="N", help="Train N references, and keep them in --out.")] = 0,
+    base: flags.Base = None,
+    access: Annotated[
+        str | None, Option(metavar="outputs|weights", help="What the attacker has. By default both are audited.")
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        Option(metavar="CONDITION", help="Exit 3 unless it holds: forgotten, or 'accuracy>=90'. Repeatable."),
+    ] = None,
     arch: flags.Arch = None,
     labels: flags.Labels = None,
     size: flags.Size = None,
@@ -38,12 +43,5 @@ def audit(
 ) -> None:
     """Measure a model on test images, attack it, and write audit.json and report.html."""
     arguments = for_api(locals())
-    if require and not classes:
-        raise InputError("--require needs --class, since the verdict is about a class.")
-    result = unshortcut.audit(**arguments)
-    show(
-        result,
-        as_json,
-        lambda: display.audit(result, Path(out)),
-        goal_met=require in (None, result["verdict"]),
-    )
+    result = unshortcut.audit(**arguments | {"require": require})
+    show(result, as_json, lambda: show_audit(result, Path(out)), goal_met=result["goal_met"])

@@ -1,7 +1,8 @@
 from pathlib import Path
 
 import unshortcut
-from unshortcut.cli import display, flags
+from unshortcut.cli import flags
+from unshortcut.cli.audit_display import show_audit
 from unshortcut.cli.running import show
 
 
@@ -14,4 +15,4 @@ def demo(
 ) -> None:
     """Train, forget, retrain and audit on embedded images, with no download."""
     result = unshortcut.demo(out, seed=seed, device=device, overwrite=overwrite)
-    show(result, as_json, lambda: display.audit(result, Path(out)))
+    show(result, as_json, lambda: show_audit(result, Path(out)))

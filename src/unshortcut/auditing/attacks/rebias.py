@@ -1,0 +1,11 @@
+from torch import Tensor
+
+from unshortcut.auditing.attacks.registry import attack
+from unshortcut.auditing.scene import Scene, leads
+
+
+# An output that was never trained to fire ranks images much as its random start happens to.
+@attack("rebias", "outputs", spread=15)
+def rebias(scene: Scene) -> Tensor:
+    """Raises the class's output again."""
+    return leads(scene.logits(scene.scored), scene.classes)[None]

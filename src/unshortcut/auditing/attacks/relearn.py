@@ -1,0 +1,13 @@
+from torch import Tensor
+
+from unshortcut.auditing.attacks.registry import attack
+from unshortcut.auditing.scene import SHOTS, Scene, leads
+from unshortcut.auditing.tuning import tuned
+
+
+@attack("relearn", "weights")
+def relearn(scene: Scene) -> Tensor:
+    """Fine-tunes on five images of each class, under a fresh head."""
+    with tuned(scene, scene.known[scene.draws(SHOTS)[0]]) as student:
+        student.train()
+        return leads(student.logits(scene.scored), scene.classes)[None]

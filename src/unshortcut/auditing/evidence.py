@@ -1,0 +1,71 @@
+"""What a verdict weighs about one model, and when a difference between models is more than chance."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+# A figure as observed, then under each bootstrap resampling of the images. All models share the resamplings.
+Resampled = list[float]
+
+# The chance that any of an audit's comparisons calls an honest retraining different.
+FALSE_POSITIVES = 0.025
+# How many references' worth of trust the assumed spread between seeds gets, beside the measured one.
+ASSUMED_WEIGHT = 2
+
+
+@dataclass(frozen=True)
+class OfClass:
+    accuracy: float
+    # The images of the class that attacks were scored on.
+    count: int
+    # By attack, for those that ran.
+    exposure: dict[str, Resampled]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """It holds only what JSON can, so that a benchmark attacks each model once and compares it many times."""
+
+    classes: dict[str, OfClass]
+    other_count: int
+    retain_accuracy: Resampled
+    fingerprints: dict[str, list[float]]
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Evidence":
+        return cls(**content | {"classes": {name: OfClass(**each) for name, each in content["classes"].items()}})
+
+    def distance(self, other: "Evidence", tap: str) -> float:
+        """From 0, where the two models' layers up to this tap compute the same, to 2."""
+        ours, theirs = self.fingerprints.get(tap), other.fingerprints.get(tap)
+        return math.dist(ours, theirs) if ours and theirs else math.inf
+
+
+@dataclass(frozen=True)
+class Lead:
+    """How far a figure lies above the references' mean, and the standard error of that."""
+
+    points: float
+    error: float
+
+    def margin(self, comparisons: int) -> float:
+        """The lead that chance gives too rarely, when an audit makes this many comparisons."""
+        return self.error * NormalDist().inv_cdf(1 - FALSE_POSITIVES / comparisons)
+
+
+def steadied(percentages: Resampled) -> np.ndarray:
+    """The arcsine scale, on which chance moves a figure near 0 or 100 as far as one near 50."""
+    return 100 * np.arcsin(np.sqrt(np.clip(percentages, 0, 100) / 100))
+
+
+def lead(figure: np.ndarray, references: list[np.ndarray], assumed_spread: float) -> Lead:
+    """The error has two parts: which images were drawn, and which seeds trained the models."""
+    theirs = np.array(references)
+    differences = figure - theirs.mean(0)
+    variance = ASSUMED_WEIGHT * assumed_spread**2 + np.square(theirs[:, 0] - theirs[:, 0].mean()).sum()
+    # Few references can agree by luck, so they may widen the assumed spread but never narrow it.
+    variance = max(variance / (ASSUMED_WEIGHT + len(theirs) - 1), assumed_spread**2)
+    return Lead(float(differences[0]), math.sqrt(differences[1:].var() + variance * (1 + 1 / len(theirs))))

@@ -1,0 +1,56 @@
+"""An audit as terminal text. Its notes were printed as they arose."""
+
+from pathlib import Path
+from typing import Any
+
+from unshortcut.catalogue import catalogue, section_of
+from unshortcut.cli.display import line, number, table
+
+MAX_ROWS = 16
+# In audit.json and on the page, and too many for a terminal.
+_LEFT_OUT = ("balanced_accuracy", "recovery.rebias_auc", "mia_auc", "mia_attacker_auc", "mia_member_rate")
+_OF_TRAIN = ("train.retain_accuracy", "train.forget_accuracy", "train.mia_auc", "train.mia_attacker_auc")
+
+
+def show_audit(audit: dict[str, Any], out: Path) -> None:
+    _figures(audit)
+    _by_row(audit["models"], "groups", ("label", "attribute", "count"))
+    if not audit["attributes"]:
+        _by_row(audit["models"], "by_class", ("label", "count"))
+    for each in audit["models"]["model"].get("confusions", [])[:3]:
+        line(f"Confused: {each['label']!r} taken for {each['predicted']!r} on {each['count']} images.")
+    for role, weights in audit["hashes"]["weights"].items():
+        line(f"Weights, {role}: {weights}")
+    if by_class := audit.get("by_class"):
+        verdicts = (
+            [label, *(each or "not audited" for each in of["access"].values())] for label, of in by_class.items()
+        )
+        table(["Class", "Outputs access", "Weights access"], verdicts)
+    if audit["verdict"]:
+        line(f"Verdict: {audit['verdict']}. {audit['reason']}")
+    if audit["verdict"] == "no-reference" and audit["commands"]["retrain"]:
+        line(f"Add --retrain 1, or train a reference and pass it as --retrained: {audit['commands']['retrain']}")
+    for each in audit["requirements"]:
+        value = "undefined" if each["value"] is None else each["value"]
+        line(f"Required {each['require']}: {'met' if each['met'] else 'NOT met'}, at {value}.")
+    line(f"The report is in {out / 'report.html'}")
+
+
+def _figures(audit: dict[str, Any]) -> None:
+    others = {"mask-logit": audit["control"], "base": audit.get("base")}
+    models = audit["models"] | {role: figures for role, figures in others.items() if figures}
+    rows = []
+    for key, figure in catalogue(audit.get("attacks", ())).items():
+        places = [section_of(figures, key) for figures in models.values()]
+        is_wanted = key in _OF_TRAIN or not (key in _LEFT_OUT or key.startswith("train."))
+        if is_wanted and places[0][1] in places[0][0]:
+            cells = (number(section[last], figure.digits) if last in section else "" for section, last in places)
+            rows.append([figure.title, *cells, figure.better])
+    table([f"On {audit['scored']['count']} {audit['scored']['split']} rows, %", *models, "Better"], rows)
+
+
+def _by_row(models: dict[str, Any], section: str, keys: tuple[str, ...]) -> None:
+    listed = list(zip(*(figures.get(section, []) for figures in models.values()), strict=True))
+    if 0 < len(listed) <= MAX_ROWS:
+        rows = ([*(row[0][key] for key in keys), *(number(each["accuracy"]) for each in row)] for row in listed)
+        table([*("Images" if key == "count" else key.capitalize() for key in keys), *models], rows)
