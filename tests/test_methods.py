@@ -57,7 +57,7 @@ def test_contract(name, job, with_batchnorm):
     assert (record["method"], record["goal_met"]) == (name, not record["missed"])
 
 
-@pytest.mark.parametrize("name", sorted(set(FORGETTING) - {"finetune", "lora"}))
+@pytest.mark.parametrize("name", FORGETTING)
 def test_the_class_goes_and_the_others_stay(name, plain):
     assert accuracy(plain, TEST, [0]) > 95
     result = forget(plain, name, **({"epochs": 30} if name == "retrain" else {}))
