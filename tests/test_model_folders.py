@@ -9,8 +9,9 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from tiny import patterns
+from tiny import patterns, trained
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
@@ -167,3 +168,20 @@ def test_an_onnx_file_gives_its_modules_probabilities(form, tmp_path):
     ours, theirs = (Classifier(module, INPUTS[:2]) for module in (stored.module, network))
     torch.testing.assert_close(ours.copy()(INPUTS).logits.softmax(1), theirs(INPUTS).logits.softmax(1))
     assert (ours.has_weights, theirs.has_weights, stored.preprocessing.input_size) == (False, True, (3, 16, 16))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_only_audit_takes_an_onnx_file_and_only_for_its_outputs(tmp_path):
+    train, test = patterns(30, 0), {"train": patterns(30, 0), "test": patterns(30, 1)}
+    network, reference = trained(exportable, train), trained(exportable, TensorDataset(*train[30:]))
+    original, retrained = export(network, INPUTS, tmp_path / "a.onnx"), export(reference, INPUTS, tmp_path / "b.onnx")
+    network[-1].bias.data[0] -= 100
+    file = export(network, INPUTS, tmp_path / "masked.onnx")
+    audit = unshortcut.audit(file, test, 0, original=original, retrained=retrained, out=tmp_path / "audit")
+    assert audit["access"] == {"outputs": "hidden", "weights": None}
+    assert audit["models"]["model"]["accuracy"] == unshortcut.audit(network, test)["models"]["model"]["accuracy"]
+    with pytest.raises(InputError, match="only audit"):
+        unshortcut.forget(file, DATA, 0)
+    file.write_bytes(file.read_bytes()[:999])
+    with pytest.raises(InputError, match="truncated"):
+        load(file)

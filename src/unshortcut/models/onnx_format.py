@@ -1,5 +1,6 @@
 """An ONNX file, as a module that can only be queried."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,8 @@ class OnnxModule(nn.Module):
             raise InputError(f"{file} returns no scores. Export it so that it returns logits or probabilities.")
         self._output = "logits" if "logits" in outputs else outputs[0]
         self._ends_in_sigmoid = _last_operator(graph, self._output) == "Sigmoid"
+        # The file's hash stands for its weights, so that an audit can tell two exports apart.
+        self.register_buffer("digest", _digest(file, graph))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -74,6 +77,15 @@ class OnnxModule(nn.Module):
 
     def __deepcopy__(self, _: Any) -> "OnnxModule":
         return self
+
+
+def _digest(file: Path, graph: Any) -> Tensor:
+    outside = {entry.value for each in graph.initializer for entry in each.external_data if entry.key == "location"}
+    digest = hashlib.sha256()
+    for part in (file, *(file.parent / name for name in sorted(outside))):
+        with part.open("rb") as raw:
+            digest.update(hashlib.file_digest(raw, "sha256").digest())
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
 
 
 def _last_operator(graph: Any, output: str) -> str | None:
