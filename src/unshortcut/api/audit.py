@@ -7,6 +7,7 @@ import torch
 
 from unshortcut import records
 from unshortcut.api import references as referencing
+from unshortcut.api.audit_labels import audit_labels
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.api.subjects import Rows
@@ -74,6 +75,7 @@ def audit(
         device=device,
         label_map=label_map,
         reads_test=True,
+        multi_label=True,
     )
     columns = session.listing.attribute_columns(as_names(attributes))
     hints = ModelHints(arch, labels, size, preprocess)
@@ -87,6 +89,9 @@ def audit(
         reach = _access(session, access, [*joined.values(), *references])
         if names:
             referencing.check_references(audited, joined.get("original"), references)
+        if any(each.images.task.is_multi_label for each in (*joined.values(), *references)):
+            others = {"--forget": forget, "--retrain": retrain, "--base": base}
+            return audit_labels(session, joined, references, names, columns, requirements, reach, others)
         train = audited.images.in_split("train")
         if conditions and len(train) in (0, len(audited.images)):
             raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")

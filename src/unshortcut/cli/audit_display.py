@@ -5,6 +5,7 @@ from typing import Any
 
 from unshortcut.catalogue import catalogue, section_of
 from unshortcut.cli.display import line, number, table
+from unshortcut.cli.label_display import show_labels
 
 MAX_ROWS = 16
 # In audit.json and on the page, and too many for a terminal.
@@ -13,10 +14,13 @@ _OF_TRAIN = ("train.retain_accuracy", "train.forget_accuracy", "train.mia_auc", 
 
 
 def show_audit(audit: dict[str, Any], out: Path) -> None:
-    _figures(audit)
-    _by_row(audit["models"], "groups", ("label", "attribute", "count"))
-    if not audit["attributes"]:
-        _by_row(audit["models"], "by_class", ("label", "count"))
+    if "per_label" in audit["models"]["model"]:
+        show_labels(audit)
+    else:
+        _figures(audit)
+        _by_row(audit["models"], "groups", ("label", "attribute", "count"))
+        if not audit["attributes"]:
+            _by_row(audit["models"], "by_class", ("label", "count"))
     for each in audit["models"]["model"].get("confusions", [])[:3]:
         line(f"Confused: {each['label']!r} taken for {each['predicted']!r} on {each['count']} images.")
     for role, weights in audit["hashes"]["weights"].items():
