@@ -12,6 +12,7 @@ from tiny import changed
 from torch.utils.data import TensorDataset
 
 import unshortcut
+from unshortcut.algorithms.registry import FOR_IMAGES
 from unshortcut.datasets.fashion import write_fashion
 
 
@@ -139,5 +140,18 @@ def test_without_a_base_success_is_measured_or_not_claimed():
         (DATA | {"train": DATA["test"]}, REMOVED, "even the original"),
     ]:
         assert cause in unshortcut.forget(trained(0), data, images=images, **idle).record["missed"][-1]
-    overshot = unshortcut.forget(trained(0), DATA, images=REMOVED, method="neggrad", options={"lr": 3e-3, "steps": 20})
-    assert "less sure" in overshot.record["missed"][-1]
+    overshot = unshortcut.forget(
+        trained(0), DATA, images=REMOVED, method="gradient-ascent", options={"lr": 3e-3, "steps": 60}
+    )
+    assert "less sure" in " ".join(overshot.record["missed"])
+
+
+@pytest.mark.parametrize("method", sorted(set(FOR_IMAGES) - {"refit", "subtract"}))
+def test_published_methods_move_the_images_towards_unseen_ones(method):
+    options = {"epochs": 12, "lr": 3e-3} if method == "retrain" else {} if method == "ssd" else {"depths": 1}
+    record = unshortcut.forget(trained(0), DATA, images=REMOVED, method=method, options=options).record
+    figures = record["validation"]
+    assert record["exact"] == (method == "retrain")
+    if not record["exact"]:
+        assert figures["membership_auc"] < figures["original_membership_auc"]
+        assert not record["goal_met"] or abs(figures["membership_auc"] - 0.5) <= 0.05

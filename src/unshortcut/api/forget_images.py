@@ -63,7 +63,13 @@ def forget_images(
             ledger=ledger,
         )
 
-    def describe_job(_: Job) -> dict[str, Any]:
+    def describe_job(job: Job) -> dict[str, Any]:
+        assert isinstance(job.goal, ImageGoal)
+        if not job.goal.is_exact and chosen.name != "subtract":
+            session.notes.add(
+                "This result is approximate, and was checked only against val images. Audit it with --retrain 1 "
+                "before reporting the images as removed."
+            )
         if not len(val) and chosen.name != "subtract":
             session.notes.add("DATA has no val rows, so accuracy on unseen images was not measured.")
         counts = {"count": len(named.rows), "copies": named.copies}
