@@ -1,6 +1,7 @@
 """Folders as timm, transformers, peft and ONNX exporters leave them."""
 
 import json
+import re
 
 import numpy as np
 import peft
@@ -9,6 +10,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tiny import patterns, trained
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -73,17 +75,28 @@ def test_a_transformers_vit_is_trained_again(tmp_path):
     torch.testing.assert_close(open_vit(result.out)(INPUTS).logits, result.model(INPUTS).logits)
 
 
-@pytest.mark.parametrize("form", ["folder", "beside its base", "PeftModel", "load_adapter"])
+def with_older_names(folder):
+    config, file = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    config.write_text(config.read_text().replace("q_proj", "query"))
+    old = (r"layers\.(\d)\.attention\.q_proj", r"encoder.layer.\1.attention.attention.query")
+    save_file({re.sub(*old, key): value.clone() for key, value in load_file(file).items()}, file)
+
+
+@pytest.mark.parametrize("form", ["folder", "transformers 4", "beside its base", "PeftModel", "load_adapter"])
 def test_a_peft_adapter_forgets_as_a_whole_model(form, tmp_path):
     base = save_vit(tmp_path / "base", 4 if form in ("beside its base", "load_adapter") else 7)
     model = open_vit(base, num_labels=4, ignore_mismatched_sizes=True)
-    targets = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)][:2]
+    targets = ["query" if any("query" in key for key in model.state_dict()) else "q_proj"]
     config = peft.LoraConfig(target_modules=targets, modules_to_save=["classifier"], init_lora_weights=False)
     source = adapted = peft.get_peft_model(model, config).eval()
     before = adapted(INPUTS).logits
     if form != "PeftModel":
         adapted.save_pretrained(source := base if form == "beside its base" else tmp_path / "adapter")
-    source = open_vit(source) if form == "load_adapter" else source
+    if form == "load_adapter":
+        source = open_vit(source)
+        before = source(INPUTS).logits
+    if form == "transformers 4":
+        with_older_names(source)
     torch.testing.assert_close(load(source).module.eval()(INPUTS).logits, before)
 
     result = unshortcut.forget(

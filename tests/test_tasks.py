@@ -2,10 +2,12 @@
 
 import json
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from sklearn.metrics import accuracy_score, precision_score, recall_score
 from tiny import patterns
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
@@ -110,6 +112,44 @@ def test_a_new_multi_label_model_says_so_in_its_config(tmp_path):
     out = unshortcut.train(data, arch="test_resnet", pretrained=False, epochs=1, out=tmp_path / "out").out
     assert json.loads((out / "config.json").read_text())["problem_type"] == "multi_label_classification"
     assert Classifier(load_model(out, ModelHints(), Notes()).module, torch.randn(2, 3, 16, 16)).is_multi_label
+
+
+def test_the_audit_gives_each_labels_figures(tagger):
+    inputs, tags = 0.4 * TEST.tensors[0] + torch.randn(300, 12), TEST.tensors[1]
+    data = [(*item, {"site": index % 2}) for index, item in enumerate(zip(inputs, tags, strict=True))]
+    figures = unshortcut.audit(tagger, {"test": data}, attributes="site")["models"]["model"]
+    fires = tagger(inputs) > 0
+    assert figures["accuracy"] == pytest.approx(100 * accuracy_score(tags, fires), abs=0.01)
+    for name, measure in (("recall", recall_score), ("precision", precision_score)):
+        expected = 100 * measure(tags, fires, average=None)
+        assert [row[name] for row in figures["per_label"]] == pytest.approx(expected, abs=0.01)
+    assert figures["groups"][0]["recall"] == pytest.approx(100 * recall_score(tags[::2, 0], fires[::2, 0]), abs=0.01)
+
+
+def test_the_audit_never_passes_a_label_that_is_only_hidden(tagger):
+    def access(model):
+        audit = unshortcut.audit(model, {"test": TEST}, 0, original=tagger, require="forgotten")
+        assert not audit["goal_met"]
+        return audit["access"]["outputs"], audit["access"]["weights"]
+
+    assert access(tagger) == ("remembered", "remembered")
+    assert access(unshortcut.forget(tagger, TRAIN, 0, method="mask-logit").model) == ("hidden", "hidden")
+    assert access(unshortcut.forget(tagger, TRAIN, 0, method="silence").model) == ("inconclusive", "hidden")
+    for kept, verdict in ((torch.tensor([0, 1, 1, 1]), "inconclusive"), (torch.tensor([0, 0, 1, 1]), "damaged")):
+        assert access(fitted(TRAIN.tensors[0], TRAIN.tensors[1] * kept)) == (verdict, verdict)
+
+
+def test_the_command_line_serves_a_manifest_with_several_labels(cli, manifest, tmp_path):
+    table = pd.read_csv(manifest).groupby(["split", "label"]).head(6)
+    table["labels"] = table.pop("label").replace({"coat": "coat|<warm>", "pullover": "<warm>", "trouser": ""})
+    table.assign(file_name=str(manifest.parent) + "/" + table["file_name"]).to_csv(data := tmp_path / "rows.csv")
+    recipe = ["--arch", "test_resnet", "--no-pretrained", "--size", 32, "--epochs", 1]
+    assert cli("train", data, *recipe, "--out", tmp_path / "a").status == 0
+    assert cli("forget", tmp_path / "a", data, "--class", "coat", "--out", tmp_path / "b").status == 0
+    flags = ["--class", "coat", "--attribute", "colour", "--original", tmp_path / "a", "--out", tmp_path / "audit"]
+    done = cli("audit", tmp_path / "b", data, *flags)
+    assert done.status == 0 and "<warm>" in done.out and "Verdict: hidden" in done.out
+    assert "&lt;warm&gt;" in (tmp_path / "audit/report.html").read_text()
 
 
 def test_a_single_logit_serves_every_verb():

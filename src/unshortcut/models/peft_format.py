@@ -1,6 +1,8 @@
 """PEFT adapters, which are merged into their base: saving an adapter would leave out every change to the base."""
 
+import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
@@ -21,12 +23,8 @@ def load_adapter(address: str, folder: Path, notes: Notes) -> StoredModel:
     require_extra("transformers", "transformers", f"The PEFT adapter {address}")
     import peft
 
-    if any(folder.glob("model*.safetensors")):
-        # Base and adapter in one folder, which transformers joins by itself.
-        module, missing = from_pretrained(_AUTO_CLASS, address)
-        refuse_untrained(address, missing)
-        return as_stored(merged(module, notes), notes, address)
-    base = records.read_json(folder / ADAPTER_FILE).get("base_model_name_or_path")
+    holds_base = any(folder.glob("model*.safetensors"))
+    base = address if holds_base else records.read_json(folder / ADAPTER_FILE).get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise InputError(
             f"The PEFT adapter {address} names no transformers base model. "
@@ -37,14 +35,16 @@ def load_adapter(address: str, folder: Path, notes: Notes) -> StoredModel:
     except Exception as error:  # peft passes on whatever its loaders raise.
         raise unreadable(folder, error) from error
     config = _config(address, base, folder, weights)
-    module, missing = from_pretrained(_AUTO_CLASS, base, config=config, ignore_mismatched_sizes=True)
+    with TemporaryDirectory() as alone:
+        # Beside an adapter, transformers would load that too, and some releases lose its head on the way.
+        for file in folder.glob("model*") if holds_base else ():
+            Path(alone, file.name).symlink_to(file.absolute())
+        source = alone if holds_base else base
+        module, missing = from_pretrained(_AUTO_CLASS, source, config=config, ignore_mismatched_sizes=True)
     refuse_untrained(address, [key for key in missing if not any(each.endswith(key) for each in weights)])
     try:
-        adapted = peft.PeftModel(module, peft.PeftConfig.from_pretrained(address))
-        report = adapted.load_adapter(address, "default", torch_device="cpu")
-        if stray := [*report.unexpected_keys, *report.missing_keys]:
-            raise ValueError(f"{stray[0]} is in only one of them")
-    except (ValueError, RuntimeError, KeyError, TypeError) as error:
+        adapted = _adapted(module, peft.PeftConfig.from_pretrained(address), weights)
+    except (ValueError, RuntimeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"The PEFT adapter {address} does not fit its base {base}: {first_line(error)}. "
             "Merge it where it was trained, with merge_and_unload(), and save the whole model."
@@ -69,6 +69,28 @@ def merged(module: Any, notes: Notes) -> nn.Module:
     return plain
 
 
+def _adapted(module: nn.Module, config: Any, weights: dict[str, Any]) -> nn.Module:
+    import peft
+
+    present = {_present_key(module, key): value for key, value in weights.items()}
+    if present.keys() != weights.keys() and not (config.rank_pattern or config.alpha_pattern):
+        layers = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in present if ".lora_" in key}
+        config.target_modules, config.layers_to_transform, weights = layers, None, present
+    adapted = peft.PeftModel(module, config)
+    report = peft.set_peft_model_state_dict(adapted, weights)
+    if stray := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
+        raise ValueError(f"{stray[0]} is in only one of them")
+    return adapted
+
+
+def _present_key(module: nn.Module, key: str) -> str:
+    """transformers has renamed the layers of some models, and peft does not follow for adapters made before."""
+    for rule in getattr(module, "_weight_conversions", None) or ():
+        if len(rule.source_patterns) == len(rule.target_patterns) == 1:
+            key = re.sub(rule.source_patterns[0], rule.target_patterns[0], key)
+    return key
+
+
 def _merge_children(parent: Any) -> None:
     # peft's own merge_and_unload does not serve adapters that transformers loaded.
     for name, child in parent.named_children():
@@ -85,7 +107,8 @@ def _config(address: str, base: str, folder: Path, weights: dict[str, Any]) -> A
     """The base's config, for as many classes as the adapter's own head has."""
     import transformers
 
-    source = str(folder) if (folder / "config.json").exists() else base
+    has_own = (folder / "config.json").exists()
+    source = str(folder) if has_own else base
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -94,7 +117,7 @@ def _config(address: str, base: str, folder: Path, weights: dict[str, Any]) -> A
             f"Correct base_model_name_or_path in its {ADAPTER_FILE}."
         ) from error
     heads = [value for key, value in weights.items() if "classifier" in key and "lora_" not in key and value.ndim == 2]
-    if heads and source == base:
+    if heads and not has_own:
         # The base's class names are those of the head that the adapter replaced.
         config.id2label = {index: f"LABEL_{index}" for index in range(len(heads[-1]))}
         config.label2id = {name: index for index, name in config.id2label.items()}
