@@ -7,6 +7,7 @@ import torch
 
 from unshortcut import records
 from unshortcut.api import references as referencing
+from unshortcut.api.audit_images import images_to_audit, is_by_image, judge_images
 from unshortcut.api.audit_labels import audit_labels
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
@@ -19,6 +20,7 @@ from unshortcut.auditing.exhibits import exhibits
 from unshortcut.auditing.requirements import FORGOTTEN, parse_requirement
 from unshortcut.datasets.filters import parse_filter, split_by_filter
 from unshortcut.datasets.labels import LabelMap
+from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine import ranks
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.hardware import repeatable
@@ -36,6 +38,7 @@ def audit(
     *,
     attributes: Names = None,
     forget: str | None = None,
+    images: ImageNames = None,
     original: ModelSource | None = None,
     retrained: ModelSource | Sequence[ModelSource] | None = None,
     retrain: int = 0,
@@ -59,19 +62,20 @@ def audit(
     names, requirements = as_names(classes), [parse_requirement(text) for text in as_names(require)]
     given = list(retrained) if isinstance(retrained, list | tuple) else [] if retrained is None else [retrained]
     conditions = None if forget is None else parse_filter(forget)
-    if not names and any(each.bound == FORGOTTEN for each in requirements):
-        raise InputError("--require forgotten needs --class, since the verdict is about a class.")
+    by_image = is_by_image(names, as_names(attributes), images, forget)
+    if not (names or by_image) and any(each.bound == FORGOTTEN for each in requirements):
+        raise InputError("--require forgotten needs --class, --images or --forget, to know what the verdict is about.")
     if not 0 <= retrain <= referencing.MAX_RETRAINED:
         raise InputError(f"--retrain must be from 0 to {referencing.MAX_RETRAINED}, but got {retrain}.")
-    if retrain and not (names or conditions):
-        raise InputError("--retrain needs --class or --forget, to know what the references leave out.")
+    if retrain and not (names or conditions or by_image):
+        raise InputError("--retrain needs --class, --images or --forget, to know what the references leave out.")
     if access is not None and access not in ACCESSES:
         raise unknown("access", str(access), ACCESSES)
     session = Session(
         data,
         out=out,
         overwrite=overwrite,
-        other_inputs=[model, original, *given, base, labels, preprocess],
+        other_inputs=[model, original, *given, base, labels, preprocess, images],
         device=device,
         label_map=label_map,
         reads_test=True,
@@ -87,7 +91,7 @@ def audit(
         joined = {role: opened(each) for role, each in (("model", model), ("original", original)) if each is not None}
         audited, references = joined["model"], [opened(each) for each in given]
         reach = _access(session, access, [*joined.values(), *references])
-        if names:
+        if names or by_image:
             referencing.check_references(audited, joined.get("original"), references)
         if any(each.images.task.is_multi_label for each in (*joined.values(), *references)):
             others = {"--forget": forget, "--retrain": retrain, "--base": base}
@@ -97,6 +101,7 @@ def audit(
             raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")
         left_out = train[split_by_filter(train.table, conditions)] if conditions else train[:0]
         data_hash = session.listing.verify()
+        left_out = images_to_audit(session, audited, images, forget) if by_image else left_out
         rows = Rows(session, audited, names, columns, seed)
         peers = [rows.subject(each) for each in references]
         referencing.check_never_predicted(peers)
@@ -112,15 +117,24 @@ def audit(
         result = {"format_version": records.FORMAT_VERSION, **_NO_VERDICT, "models": compare(subjects, conditions)}
         if names:
             result |= attack_all(subjects, peers, ancestor and rows.subject(ancestor), result["models"], reach)
+        if by_image:
+            result |= judge_images(session, audited, left_out, subjects, peers, reach)
         result["diagnosis"] = diagnose(subjects, conditions, reach)
     described = {"--arch": arch, "--labels": labels, "--size": size, "--preprocess": preprocess}
     described |= {"--label-map": label_map}
     flags: dict[str, Any] = {"--class": names, "--attribute": columns, "--forget": forget, "--original": original}
-    flags |= {"--retrained": given, "--retrain": retrain or None, "--base": base, "--access": access}
+    flags |= {
+        "--images": images,
+        "--retrained": given,
+        "--retrain": retrain or None,
+        "--base": base,
+        "--access": access,
+    }
     flags |= {"--require": as_names(require), **described, "--seed": seed, "--out": out}
     commands = {"audit": _command("audit", [model, data], flags), "retrain": None}
-    if names and not references:
-        reference = {"--like": model if original is None else original, "--without": names, **described}
+    if (names or by_image) and not references:
+        reference = {"--like": model if original is None else original, "--without": names or forget}
+        reference |= {"--without-images": images, **described}
         commands["retrain"] = _command("train", [data], reference | {"--out": "retrained"})
     forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
     result |= {"classes": names, "forgotten_labels": sorted(set(forgotten)), "attributes": columns, "forget": forget}

@@ -62,7 +62,7 @@ def exhibits(
 def _listed_positions(audit: dict[str, Any]) -> list[int]:
     sharpness, copies = audit["diagnosis"]["sharpness"] or {}, audit["duplicates"]["examples"]
     listed = [*sharpness.get("flattest", []), *sharpness.get("sharpest", []), *copies]
-    listed += audit["models"]["model"]["confident_errors"]
+    listed += audit["models"]["model"]["confident_errors"] + audit.get("images", {}).get("exposed", [])[:48]
     return [each["position"] for each in listed] + [each["train_position"] for each in copies]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from unshortcut.catalogue import catalogue, section_of
 from unshortcut.cli.display import line, number, table
+from unshortcut.cli.image_display import show_images
 from unshortcut.cli.label_display import show_labels
 
 MAX_ROWS = 16
@@ -30,6 +31,8 @@ def show_audit(audit: dict[str, Any], out: Path) -> None:
             [label, *(each or "not audited" for each in of["access"].values())] for label, of in by_class.items()
         )
         table(["Class", "Outputs access", "Weights access"], verdicts)
+    if "images" in audit:
+        show_images(audit["images"])
     if audit["verdict"]:
         line(f"Verdict: {audit['verdict']}. {audit['reason']}")
     if audit["verdict"] == "no-reference" and audit["commands"]["retrain"]:

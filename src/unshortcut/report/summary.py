@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from unshortcut.report.receipt import headline_and_advice
+
 MAX_NAMED = 4
 
 
@@ -13,6 +15,11 @@ class Summary(NamedTuple):
 
 
 def summarise(audit: dict[str, Any]) -> Summary:
+    if "images" in audit:
+        headline, advice = headline_and_advice(audit)
+        return Summary(
+            headline, audit["reason"], advice, audit["commands"]["retrain"] if advice.endswith(":") else None
+        )
     if audit["verdict"]:
         return _of_forgetting(audit)
     model, original = audit["models"]["model"], audit["models"].get("original")

@@ -17,7 +17,13 @@ def audit(
         list[str] | None, Option("--class", metavar="NAME", help="The class that should be gone. Repeatable.")
     ] = None,
     attributes: flags.Attributes = None,
-    forget: flags.Filter = None,
+    images: Annotated[
+        str | None, Option(metavar="FILE|FOLDER", help="The images that should be gone: a folder, or a list of paths.")
+    ] = None,
+    forget: Annotated[
+        str | None,
+        Option(metavar="FILTER", help="The rows that should be gone. With --attribute, the biased rows."),
+    ] = None,
     original: Annotated[str | None, Option(metavar="MODEL", help="The model before the change.")] = None,
     retrained: Annotated[
         list[str] | None, Option(metavar="MODEL", help="A reference: a model that never saw the rows. Repeatable.")
