@@ -10,9 +10,11 @@ from torch.utils.data import TensorDataset
 import unshortcut
 from unshortcut import InputError
 from unshortcut.algorithms.afr import error_weights
-from unshortcut.datasets.cues import find_cue
 from unshortcut.datasets.groups import deal, group_ids, hold_out
+from unshortcut.discovery.cues import cues_behind
+from unshortcut.discovery.scene import Scene
 from unshortcut.engine.group_goal import GroupGoal
+from unshortcut.models.classifier import Classifier
 from unshortcut.progress import Notes
 
 
@@ -45,7 +47,7 @@ def worst_group(model):
     return min(100 * correct[groups == group].float().mean().item() for group in range(4))
 
 
-@pytest.mark.parametrize("method", [None, "dfr", "afr", "leace", "fmd", "rebalance"])
+@pytest.mark.parametrize("method", [None, "dfr", "afr", "leace", "fmd", "rebalance", "reweight"])
 def test_the_worst_group_recovers(biased, method):
     result = unshortcut.debias(biased, DATA, "attribute", method=method)
     assert result.goal_met
@@ -53,7 +55,7 @@ def test_the_worst_group_recovers(biased, method):
     assert worst_group(result.model) > (65 if method in ("leace", "afr") else 80)
 
 
-@pytest.mark.parametrize("method", ["dfr", "afr", "leace", "fmd", "rebalance"])
+@pytest.mark.parametrize("method", ["dfr", "afr", "leace", "fmd", "rebalance", "reweight"])
 def test_head_methods_change_only_the_head(biased, method):
     assert changed(biased, unshortcut.debias(biased, DATA, "attribute", method=method).model) <= {"4.weight", "4.bias"}
 
@@ -165,17 +167,24 @@ def with_patch(dataset, colour, place):
 CUES = [((9.0, -9.0, -9.0), (0, 0)), ((-9.0, 9.0, 9.0), (7, 5)), ((9.0, 9.0, -9.0), None)]
 
 
+def cues_in(dataset):
+    images = as_images(dataset)
+    model = Classifier(Plain(), images[:2].inputs())
+    return list(cues_behind(Scene(model, images, images, lambda: None, torch.Generator()), ["attribute"], {}))
+
+
 @pytest.mark.parametrize(("colour", "place"), CUES)
-def test_a_cue_of_any_colour_or_place_is_found_exactly(colour, place):
-    cue = find_cue(as_images(with_patch(patterns(60, 0), colour, place)), {"attribute": "True"}, torch.Generator())
-    assert cue.fixed_place == (place is not None)
-    assert torch.equal(cue.masks[:, 0].cpu(), (cue.donors == torch.tensor(colour)[:, None, None]).all(1))
+def test_the_cue_behind_an_attribute_is_found_exactly_in_any_colour_or_place(colour, place):
+    (cue,) = cues_in(with_patch(patterns(60, 0), colour, place))
+    assert str(cue) == "attribute=True" and cue.fixed_place == (place is not None)
+    plain = patterns(5, 1).tensors[0]
+    is_patch = ((cue.paste(plain, torch.arange(20)) - torch.tensor(colour)[:, None, None]).abs() < 1).all(1)
+    assert is_patch.sum((1, 2)).tolist() == [16] * 20
 
 
 def test_no_cue_is_found_where_there_is_none():
     inputs, labels = patterns(60, 0).tensors
-    images = as_images(TensorDataset(inputs, labels, torch.arange(240) % 2))
-    assert find_cue(images, {"attribute": "1"}, torch.Generator()) is None
+    assert not cues_in(TensorDataset(inputs, labels, torch.arange(240) % 2))
 
 
 @pytest.mark.parametrize(("colour", "place"), CUES[1:])

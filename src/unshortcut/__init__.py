@@ -1,4 +1,4 @@
-"""Make an image classifier forget a class or drop a bias, and check whether it did.
+"""Find and remove an image classifier's shortcuts, make it forget, and check whether that worked.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """
@@ -17,6 +17,7 @@ __all__ = [
     "data",
     "debias",
     "demo",
+    "discover",
     "forget",
     "methods",
     "read",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from unshortcut.api.data import data
     from unshortcut.api.debias import debias
     from unshortcut.api.demo import demo
+    from unshortcut.api.discover import discover
     from unshortcut.api.forget import forget
     from unshortcut.api.methods import methods
     from unshortcut.api.result import Result

@@ -18,7 +18,7 @@ _CANDIDATE_OPTIONS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class AutoOptions:
     # Cheapest first, since a tie goes to the earlier one.
-    candidates: str = "dfr,afr,leace,fmd,rebalance,transplant,gradient-ascent,scrub"
+    candidates: str = "dfr,afr,leace,fmd,rebalance,reweight,transplant,gradient-ascent,scrub"
 
 
 @method("auto", "debias")
@@ -60,4 +60,4 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
         f"accuracy from {figures['original_accuracy']:.1f}% to {figures['accuracy']:.1f}%."
     )
     choice = {"chosen_method": name, "chosen_options": outcome.chosen, "reason": reason, "skipped": skipped}
-    return Outcome(outcome.check, {}, tried, choice | outcome.details)
+    return replace(outcome, chosen={}, search=tried, details=choice | outcome.details)

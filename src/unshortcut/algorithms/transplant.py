@@ -6,10 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.algorithms.registry import method
+from unshortcut.datasets.cues import shuffle_cues
+from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.network import Gradient, batch_mean, divergence
+from unshortcut.engine.network import Gradient, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 from unshortcut.options import bounded
 
@@ -25,32 +27,27 @@ class TransplantOptions(StepOptions):
 
 @method("transplant", "debias", needs=("biased-rows", "cue"))
 def transplant(job: Job, options: TransplantOptions) -> Outcome:
-    """Find the cue, paste it on other images, and teach the model that it changes nothing."""
-    network = job.network(options.layers)
-    plain = job.train
-    for cue in job.cues:
-        plain = plain[~cue.carried_by(plain)]
-    # Several cues may cover every row between them.
-    plain = plain if len(plain) else job.train
-    # For each cue and row: an odd draw pastes the cue, and the rest of the draw picks the donor.
-    draws = torch.zeros(len(job.cues), plain.total_rows, dtype=torch.long)
+    """Take the cue off the images that carry it, paste it on images of every class, and train on those."""
+    network, train = job.network(options.layers), job.train
+    draws = torch.zeros(train.total_rows, dtype=torch.long)
 
     def loss(batch: Images) -> Tensor:
-        inputs = batch.inputs()
-        for cue, draw in zip(job.cues, draws[:, batch.rows], strict=True):
-            pasted = draw % 2 == 1
-            inputs[pasted] = cue.paste(inputs[pasted], draw[pasted] // 2)
-        logits = job.model(inputs, fast=True).logits
-        fit = F.cross_entropy(logits, batch.targets, reduction="none")
-        return divergence(job.original(batch).logits, logits) + options.label_weight * fit
+        logits = job.model(shuffle_cues(job.cues, batch, draws[batch.rows]), fast=True).logits
+        fit, teacher = F.cross_entropy(logits, batch.targets, reduction="none"), job.original(batch).logits
+        # What the original says of an image with the cue rests on the cue.
+        is_plain = ~torch.stack([cue.carried_by(batch) for cue in job.cues]).any(0).to(fit.device)
+        taught = batch.task.divergence(teacher, logits) + options.label_weight * fit
+        return taught.where(is_plain, (1 + options.label_weight) * fit)
 
     def descent() -> Iterator[Gradient]:
-        for batch in job.batches(plain, options.batch_size):
-            draws[:, batch.rows] = torch.randint(2**30, (len(job.cues), len(batch)), generator=job.generator)
+        # The few images that conflict with the bias by nature are the best lessons, but too few to be half of them.
+        groups = group_ids(train, job.attributes)
+        odds = (train.labels.bincount()[train.labels] / groups.bincount()[groups]).sqrt().clamp(max=4)
+        while True:
+            batch = train[torch.multinomial(odds, min(options.batch_size, len(train)), generator=job.generator)]
+            draws[batch.rows] = torch.randint(2**30, (len(batch),), generator=job.generator)
             yield network.gradient(batch_mean(batch, loss))
 
     outcome = tune(job, network, descent, options, repairs=True, schedule="cosine")
-    outcome.details = {
-        "cues": [{"rows": str(cue), "area": cue.area, "fixed_place": cue.fixed_place} for cue in job.cues]
-    }
+    outcome.details = {"cues": [cue.described for cue in job.cues]}
     return outcome

@@ -1,26 +1,35 @@
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from unshortcut.algorithms.registry import Method, find_method
 from unshortcut.api.result import Result
+from unshortcut.api.scenes import base_finder, usable_images
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
-from unshortcut.datasets.cues import Cue, find_cue
+from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
-from unshortcut.datasets.groups import most_telling_group
+from unshortcut.datasets.groups import is_tied, most_telling_group
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.listing import RESERVED_COLUMNS
+from unshortcut.discovery.columns import filled, name_columns, rows_to_fill
+from unshortcut.discovery.cues import cues_behind, discovered_cues
+from unshortcut.discovery.findings import Finding
+from unshortcut.discovery.scene import Scene
+from unshortcut.discovery.search import find_in_classes
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.group_goal import GroupCheck, GroupGoal
 from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
+from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
 from unshortcut.options import build_options
+
+MAX_FINDINGS = 10
 
 
 def debias(
@@ -32,6 +41,7 @@ def debias(
     out: PathLike | None = None,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
+    base: ModelSource | None = None,
     arch: str | None = None,
     labels: Labels = None,
     size: int | None = None,
@@ -41,14 +51,17 @@ def debias(
     device: str | torch.device | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Return a copy of `model` that leans less on `attributes`. `forget` is a filter for the biased rows."""
+    """Return a copy of `model` that leans less on `attributes`. `forget` is a filter for the biased rows.
+
+    Given neither, it looks for the shortcut first, as `discover` does.
+    """
     chosen = find_method(method or "auto", "debias")
     settings: Any = build_options(chosen.options, options, chosen.name)
     session = Session(
         data,
         out=out,
         overwrite=overwrite,
-        other_inputs=[model, labels, preprocess],
+        other_inputs=[model, base, labels, preprocess],
         device=device,
         label_map=label_map,
     )
@@ -56,27 +69,38 @@ def debias(
     columns = _columns(session, as_names(attributes), conditions)
     with repeatable(seed, session.device):
         joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
-        images = joined.images - joined.images.of_classes(joined.forgotten_earlier)
-        if len(images.in_split("train").labels.unique()) < 2:
-            raise InputError("Debiasing needs train images of two classes or more. Add the other classes to DATA.")
+        images = _read_rows(usable_images(joined, "Debiasing"), columns, session)
         if conditions:
             split_by_filter(images.in_split("train").table, conditions)
-        elif columns:
-            conditions = most_telling_group(images.in_split("train"), columns)
-            session.notes.add(f"Took {format_filter(conditions)} as the biased rows. Name others with --forget.")
-        described = {
-            "attributes": columns,
-            "forget": conditions and format_filter(conditions),
-            "retain_checked": True,
-        }
+        bias = _Bias(columns, conditions, is_given=bool(as_names(attributes) or conditions))
+        find_base = base_finder(session, joined, base)
         return run_method(
             session,
             joined,
-            lambda: _job(session, joined, images, columns, conditions, seed),
+            lambda: _job(session, joined, images, bias, find_base, seed),
             _naming_groups(chosen),
             settings,
-            lambda _: described,
+            lambda _: bias.described,
         )
+
+
+@dataclass
+class _Bias:
+    """What to remove. Discovery adds to it."""
+
+    columns: list[str]
+    conditions: dict[str, str] | None
+    is_given: bool
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def described(self) -> dict[str, Any]:
+        return {
+            "attributes": self.columns,
+            "forget": self.conditions and format_filter(self.conditions),
+            "findings": [finding.described for finding in self.findings],
+            "retain_checked": True,
+        }
 
 
 def _naming_groups(method: Method) -> Method:
@@ -95,57 +119,84 @@ def _columns(session: Session, named: list[str], conditions: dict[str, str] | No
     if not named:
         named = [column for column in conditions or () if column not in RESERVED_COLUMNS]
         named = named or session.listing.likely_attributes()
-        session.notes.add(
-            f"Took {', '.join(named)} as the attribute. Name others with --attribute."
-            if named
-            else "DATA has no attribute column, so only classes could be checked, not the groups within them."
-        )
+        if named:
+            session.notes.add(f"Took {', '.join(named)} as the attribute. Name others with --attribute.")
     columns = session.listing.attribute_columns(named)
     for column in columns:
-        if session.listing.table[column].nunique() < 2:
+        if len(set(session.listing.table[column]) - {UNREAD}) < 2:
             raise InputError(f"Column {column!r} has one value outside the test rows, so it makes no groups.")
     return columns
 
 
+def _read_rows(images: Images, columns: list[str], session: Session) -> Images:
+    is_unread = (images.table[columns] == UNREAD).any(axis=1).to_numpy(dtype=bool)
+    if is_unread.any():
+        session.notes.add(f"Left out {is_unread.sum():,} rows whose attribute is {UNREAD!r}.")
+    return images[~is_unread]
+
+
 def _job(
-    session: Session,
-    joined: Joined,
-    images: Images,
-    columns: list[str],
-    conditions: dict[str, str] | None,
-    seed: int,
+    session: Session, joined: Joined, images: Images, bias: _Bias, base: Callable[[], Classifier | None], seed: int
 ) -> Job:
-    generator = torch.Generator().manual_seed(seed)
-    train, val, held_out = train_and_val(images, columns, generator)
+    generator, every_image = torch.Generator().manual_seed(seed), images
+    own_columns = list(bias.columns)
+    scene = Scene(joined.model, images.in_split("train"), images.in_split("val"), base, generator)
+    if not bias.is_given and scene.scale and not any(is_tied(scene.train, column) for column in own_columns):
+        images = _discover(scene, bias, session)
+    if not bias.columns:
+        session.notes.add(
+            "DATA has no attribute column and no shortcut was confirmed, so only classes could be checked, "
+            "not the groups within them."
+        )
+    train, val, held_out = train_and_val(images, bias.columns, generator)
     if not len(val):
         raise InputError("DATA has too few images to hold any out for validation. Add more, or a val split.")
     if held_out:
         session.notes.add(
             "DATA has no val split, so one was held out of train. Images that the model never saw work better."
         )
-    biased = images[matching(images.table, conditions)] if conditions else images[:0]
-    cues = _cues(train, columns, conditions, generator)
+    if bias.findings:
+        cues = discovered_cues(scene, bias.findings)
+    else:
+        cues = list(cues_behind(replace(scene, train=train, val=val), own_columns, bias.conditions or {}))
+        for cue in cues:
+            session.notes.add(f"The images with {cue} {cue.description}.")
+    if bias.columns and not bias.conditions:
+        bias.conditions = most_telling_group(images.in_split("train"), bias.columns)
+        session.notes.add(f"Took {format_filter(bias.conditions)} as the biased rows. Name others with --forget.")
+    biased = images[matching(images.table, bias.conditions)] if bias.conditions else images[:0]
     return Job(
         kind="debias",
         model=joined.model,
-        goal=GroupGoal(train, val, columns, cues, generator, session.notes),
+        goal=GroupGoal(train, val, bias.columns, cues, generator, session.notes),
         train=train,
         val=val,
         forget=train - (train - biased),
         retain=train - biased,
         seed=seed,
         notes=session.notes,
-        retrain=retrainer(session, joined, images - biased, seed),
+        retrain=retrainer(session, joined, every_image - biased, seed),
         gone=joined.forgotten_earlier,
-        attributes=columns,
-        cues=cues,
+        attributes=bias.columns,
+        cues=[cue for cue in cues if cue.is_faithful],
+        base=base,
     )
 
 
-def _cues(
-    train: Images, columns: list[str], conditions: dict[str, str] | None, generator: torch.Generator
-) -> list[Cue]:
-    """Look for a cue behind each attribute's most telling value, or the value that the filter names."""
-    named = conditions or {}
-    suspects = [{c: named.get(c) or most_telling_group(train, [c])[c]} for c in columns] or [named] * bool(named)
-    return [cue for suspect in suspects if (cue := find_cue(train, suspect, generator))]
+def _discover(scene: Scene, bias: _Bias, session: Session) -> Images:
+    """Give DATA a column for each confirmed finding, and return the rows for which those are filled in."""
+    images = scene.train + scene.val
+    confirmed = [finding for finding in find_in_classes(scene) if finding.is_confirmed]
+    if not confirmed:
+        return images
+    confirmed.sort(key=lambda finding: finding.rank, reverse=True)
+    if len(confirmed) > MAX_FINDINGS:
+        session.notes.add(f"{len(confirmed)} shortcuts were confirmed, and only the strongest {MAX_FINDINGS} treated.")
+    bias.findings = confirmed[:MAX_FINDINGS]
+    name_columns(bias.findings, images.table.columns)
+    images = rows_to_fill(images, scene.generator, session.notes)
+    images.decoder.listing = replace(images.decoder.listing, table=filled(bias.findings, images))
+    bias.columns += [finding.column for finding in bias.findings]
+    for finding in bias.findings:
+        session.notes.add(f"Found {finding.column}: {finding.description}")
+    return images

@@ -12,10 +12,10 @@ from unshortcut.errors import InputError
 from unshortcut.progress import log
 
 # In the order of --help. Each is the function of that name in its file under `commands`.
-COMMANDS = ("demo", "train", "forget", "debias", "audit", "data", "bench", "methods")
+COMMANDS = ("demo", "train", "discover", "debias", "forget", "audit", "data", "bench", "methods")
 
 app = typer.Typer(
-    help="Make an image classifier forget a class or drop a bias, and check whether it did.",
+    help="Find and remove an image classifier's shortcuts, make it forget, and check whether that worked.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

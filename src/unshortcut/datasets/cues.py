@@ -1,87 +1,106 @@
-"""Finding a small visual cue that some images carry, such as a patch or a stamp, to paste it on others."""
+"""A cue is something visible that some images carry, such as a watermark or a tint. It can be put on others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.datasets.filters import format_filter, matching
 from unshortcut.datasets.images import Images
 
-SAMPLED_IMAGES = 128
-MIN_IMAGES = 8
-# A larger region is the subject or the scene, and pasting it would change the label.
-MAX_AREA = 0.25
-VARIANCE_RATIO = 0.2
+SCALE_IMAGES = 256
+# The values of a column that `discover` adds. It leaves some rows unread, such as those of the test split.
+PRESENT, ABSENT, UNREAD = "yes", "no", "unread"
+
+
+class Change(Protocol):
+    """Works on batches of pictures, with values from 0 to 1. The same whole numbers in `draws` give the same result."""
+
+    def add(self, pictures: Tensor, draws: Tensor) -> Tensor: ...
+
+    def remove(self, pictures: Tensor) -> Tensor | None:
+        """None where it cannot be undone."""
+
+
+@dataclass(frozen=True, eq=False)
+class PixelScale:
+    """Between a model's inputs and pictures on the CPU with values from 0 to 1."""
+
+    black: Tensor
+    white: Tensor
+
+    @classmethod
+    def of(cls, images: Images) -> Self | None:
+        """None if the inputs are no pictures. Tensors that came ready are taken to reach from black to white."""
+        example = images[:1].inputs()
+        if example.ndim != 4 or example.shape[1] not in (1, 3) or min(example.shape[2:]) < 8:
+            return None
+        if preprocessing := images.decoder.preprocessing:
+            black, white = (preprocessing.from_unit(torch.full_like(example[:, :, :1, :1], end)) for end in (0, 1))
+            return cls(black, white)
+        inputs = images.sample(SCALE_IMAGES, torch.Generator().manual_seed(0)).inputs()
+        black = inputs.amin((0, 2, 3), keepdim=True)
+        return cls(black, inputs.amax((0, 2, 3), keepdim=True).maximum(black + 1e-6))
+
+    def pictures(self, inputs: Tensor) -> Tensor:
+        return ((inputs - self.black) / (self.white - self.black)).cpu()
+
+    def inputs(self, pictures: Tensor) -> Tensor:
+        return pictures.clamp(0, 1).to(self.black.device) * (self.white - self.black) + self.black
 
 
 @dataclass(frozen=True, eq=False)
 class Cue:
-    """Images that carry the cue, each with a mask of its pixels."""
+    """The rows that meet `conditions` carry it. `paste` and `erase` suit `Images.edit`."""
 
     conditions: dict[str, str]
-    donors: Tensor
-    masks: Tensor
+    description: str
+    # The share of the picture that it covers, and whether always the same part.
+    area: float
     fixed_place: bool
+    change: Change
+    scale: PixelScale
+    can_erase: bool
+    # Copies are like real images. Others serve to judge by, but a model trained on them learns their flaws.
+    is_faithful: bool
+    # What the column says of a row without the cue, if the cue can be erased and there is one such value.
+    without: dict[str, str] | None
 
     def __str__(self) -> str:
         return format_filter(self.conditions)
 
     @property
-    def area(self) -> float:
-        return self.masks.float().mean().item()
+    def described(self) -> dict[str, object]:
+        return {"rows": str(self), "description": self.description, "area": self.area, "fixed_place": self.fixed_place}
 
     def carried_by(self, images: Images) -> Tensor:
         return torch.tensor(matching(images.table, self.conditions))
 
     def paste(self, inputs: Tensor, draws: Tensor) -> Tensor:
-        """Paste from the donors that the whole numbers in `draws` pick."""
-        picks = draws % len(self.donors)
-        return torch.where(self.masks[picks], self.donors[picks], inputs)
+        # Row numbers serve as draws too, and neighbours should not get like ones.
+        return self.scale.inputs(self.change.add(self.scale.pictures(inputs), draws * 2654435761 % (2**31 - 1)))
+
+    def erase(self, inputs: Tensor, _: Tensor | None = None) -> Tensor:
+        """The inputs as they are, if the cue cannot be undone."""
+        erased = self.change.remove(self.scale.pictures(inputs))
+        return inputs if erased is None else self.scale.inputs(erased)
 
 
-def find_cue(train: Images, conditions: dict[str, str], generator: torch.Generator) -> Cue | None:
-    """Look for pixels that the rows matching `conditions` share and the others lack."""
-    carries = matching(train.table, conditions)
-    sides = [train[side].sample(SAMPLED_IMAGES, generator) for side in (carries, ~carries)]
-    if min(map(len, sides)) < MIN_IMAGES:
-        return None
-    marked, plain = (side.inputs() for side in sides)
-    if marked.ndim != 4:
-        return None
-    steady = marked.var(0).sum(0) < VARIANCE_RATIO * plain.var(0).sum(0) - 1e-3 * plain.var()
-    if 0 < steady.float().mean() <= MAX_AREA:
-        return Cue(conditions, marked, steady.expand(len(marked), 1, -1, -1), fixed_place=True)
-    for window in (3, 1):
-        masks = _recurring_windows(marked, plain, window)
-        areas = masks.flatten(1).float().mean(1)
-        # The larger masks are those that also caught look-alike parts of the scene.
-        usable = (areas > 0) & (areas <= areas.quantile(0.75).clamp(max=MAX_AREA))
-        if usable.float().mean() >= 0.5:
-            return Cue(conditions, marked[usable], masks[usable], fixed_place=False)
-    return None
-
-
-def _recurring_windows(marked: Tensor, plain: Tensor, window: int) -> Tensor:
-    """Mask the windows whose coarse colours occur somewhere in most marked images and in few plain ones."""
-    step = plain.std() / 4
-    marked_codes, plain_codes = (_window_codes(inputs / step, window) for inputs in (marked, plain))
-    codes, counts = torch.cat([image.unique() for image in marked_codes]).unique(return_counts=True)
-    common = codes[counts >= 0.8 * len(marked)]
-    elsewhere = torch.stack([torch.isin(common, image) for image in plain_codes]).float().mean(0)
-    hits = torch.isin(marked_codes, common[elsewhere <= 0.2]).float()[:, None]
-    return F.max_pool2d(F.pad(hits, [window - 1] * 4), window, stride=1) > 0
-
-
-def _window_codes(levels: Tensor, window: int) -> Tensor:
-    """A hash of every window's rounded values. Overflow is harmless here."""
-    count, _, height, width = levels.shape
-    tall, wide = height - window + 1, width - window + 1
-    codes = torch.zeros(count, tall, wide, dtype=torch.long, device=levels.device)
-    for channel in levels.unbind(1):
-        rounded = channel.round().long()
-        for top in range(window):
-            for left in range(window):
-                codes.mul_(1_000_003).add_(rounded[:, top : top + tall, left : left + wide])
-    return codes
+def shuffle_cues(cues: Sequence[Cue], images: Images, draws: Tensor) -> Tensor:
+    """The inputs with their own cues erased, and each with one of the cues or none, as its whole number draws."""
+    inputs = images.inputs()
+    is_pasted, picks, draws = draws % 2 == 1, draws // 2 % len(cues), draws // (2 * len(cues))
+    carried = [cue.carried_by(images) for cue in cues]
+    for index, (cue, carries) in enumerate(zip(cues, carried, strict=True)):
+        # Erasing leaves traces. They must be on images of every class, or they become the new shortcut.
+        traced = cue.can_erase & ~carries & (picks == index) & (draws % 3 == 0)
+        if traced.any():
+            inputs[traced] = cue.paste(inputs[traced], draws[traced] // 3)
+        if (erased := cue.can_erase & (carries | traced)).any():
+            inputs[erased] = cue.erase(inputs[erased])
+    for index, (cue, carries) in enumerate(zip(cues, carried, strict=True)):
+        if (pasted := is_pasted & (picks == index) & (cue.can_erase | ~carries)).any():
+            inputs[pasted] = cue.paste(inputs[pasted], draws[pasted])
+    return inputs

@@ -39,7 +39,7 @@ def choose(job: Job, predict: Predict, settings: list[Setting], edit: Callable[.
         job.reset()
         edit(**setting)
         checks.append(job.goal.check(predict))
-    outcome = _best(settings, checks)
+    outcome = best_of(settings, checks)
     if len(settings) > 1:
         job.reset()
         edit(**outcome.chosen)
@@ -77,12 +77,13 @@ def cross_fit(
             parts = (part[fold_of[part.rows] == fold] for part in goal.parts)
             logits[scored_folds == fold] = torch.cat([predict(part) for part in parts if len(part)])
         checks.append(goal.judge(logits))
-    outcome = _best(settings, checks)
+    outcome = best_of(settings, checks)
     refit(val, outcome.chosen)
+    outcome.fitted_on_val = True
     return outcome
 
 
-def _best(settings: list[Setting], checks: list[Check]) -> Outcome:
+def best_of(settings: list[Setting], checks: list[Check]) -> Outcome:
     tried = list(zip(settings, checks, strict=True))
     setting, check = max(tried, key=lambda pair: pair[1].rank)
     return Outcome(check, setting, [each | {"goal_met": result.met} | result.figures for each, result in tried])

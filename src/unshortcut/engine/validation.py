@@ -100,10 +100,13 @@ def _copies(
     each = max(2 * MIN_GROUP_SIZE, SCORED_IMAGES // max(len(cues) * len(real.labels.unique()), 1))
     for cue in cues:
         carries = cue.carried_by(real)
-        for has_it, edit, values in ((carries, cue.paste, cue.conditions),):
-            counts = real[has_it].labels.bincount(minlength=int(real.labels.max()) + 1)
-            sources = real[~has_it & (counts[real.labels] < ENOUGH_IMAGES)]
-            if len(sources):
-                notes.add(f"Validation has too few images of some classes with {cue}, so the cue was pasted in.")
+        for is_there, edit, values in ((carries, cue.paste, cue.conditions), (~carries, cue.erase, cue.without)):
+            counts = real[is_there].labels.bincount(minlength=int(real.labels.max()) + 1)
+            sources = real[~is_there & (counts[real.labels] < ENOUGH_IMAGES)]
+            if values and len(sources):
+                notes.add(
+                    "Validation has too few images of some groups, so they are filled up with copies of its images "
+                    "that have the cue pasted in or taken away."
+                )
                 copies.append((replace(sources.sample_each(sources.labels, each, generator), edit=edit), values))
     return copies

@@ -3,6 +3,7 @@ from typing import Any
 
 import unshortcut
 from unshortcut.cli import display, flags
+from unshortcut.cli.commands.discover import Base
 from unshortcut.cli.running import for_api, show_model
 
 SHOWN_GROUPS = 3
@@ -16,6 +17,7 @@ def debias(
     forget: flags.Filter = None,
     method: flags.Method = None,
     options: flags.Set = None,
+    base: Base = None,
     arch: flags.Arch = None,
     labels: flags.Labels = None,
     size: flags.Size = None,
@@ -26,7 +28,7 @@ def debias(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Make a model treat groups alike and stay accurate."""
+    """Remove a shortcut or a bias. With no --attribute, find it first."""
     arguments = for_api(locals())
     result = unshortcut.debias(**arguments)
     if not as_json and display.is_leader():

@@ -1,0 +1,33 @@
+"""What `discover` and `debias` both need before they search."""
+
+from collections.abc import Callable
+from functools import cache
+
+from unshortcut.api.session import Joined, Session
+from unshortcut.datasets.images import Images
+from unshortcut.errors import InputError
+from unshortcut.models.base import find_base
+from unshortcut.models.classifier import Classifier
+from unshortcut.models.loading import ModelSource
+
+
+def usable_images(joined: Joined, verb: str) -> Images:
+    """The rows outside the test split, less whatever was removed from the model earlier."""
+    images = joined.images - joined.removed - joined.images.in_split("test")
+    images -= images.of_classes(joined.forgotten_earlier)
+    if len(images.in_split("train").labels.unique()) < 2:
+        raise InputError(f"{verb} needs train images of two classes or more. Add the other classes to DATA.")
+    return images
+
+
+def base_finder(session: Session, joined: Joined, given: ModelSource | None) -> Callable[[], Classifier | None]:
+    """A base that the user names is checked at once. Any other is fetched when it is first wanted."""
+
+    @cache
+    def base() -> Classifier | None:
+        module = find_base(joined.stored, given, session.notes)
+        return None if module is None else Classifier(module, joined.model.example)
+
+    if given is not None:
+        base()
+    return base

@@ -1,0 +1,1 @@
+"""Finding what a model leans on, without labels for it."""
