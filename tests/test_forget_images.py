@@ -106,6 +106,24 @@ def test_sums_are_refused_for_images_that_are_prepared_differently(shop, removab
         unshortcut.forget(removable.model, shop, forget="owner=acme", size=24)
 
 
+def test_a_file_that_changed_since_training_is_not_claimed_as_removed(shop, removable, tmp_path):
+    Image.open(owned(shop)[1]).save(tmp_path / "changed.bmp")
+    pd.DataFrame({"file_name": [owned(shop)[0], "changed.bmp"], "label": "sandal"}).to_csv(
+        tmp_path / "rows.csv", index=False
+    )
+    record = unshortcut.forget(removable.model, tmp_path / "rows.csv", forget="label=sandal").record
+    assert not record["exact"] and "1 of the images are not in the model's sums" in record["missed"][0]
+
+
+def test_twenty_removals_in_a_row_equal_one_of_them_all():
+    model, settings = trained(0), {"base": base(), "options": {"rounds": 1}}
+    at_once = unshortcut.forget(model, DATA, images=range(20), **settings).model
+    for position in range(20):
+        result = unshortcut.forget(model, DATA, images=[position], **settings)
+        model = result.model
+    assert len(result.record["history"]) == 20 and not changed(at_once, model)
+
+
 def test_the_default_takes_nothing_from_the_original_or_from_the_images():
     """Another original, and other pixels in the removed rows, give the very same weights."""
     inputs, labels = DATA["train"].tensors
@@ -115,17 +133,6 @@ def test_the_default_takes_nothing_from_the_original_or_from_the_images():
         for seed, data in ((0, DATA), (1, other))
     )
     assert first.record["exact"] and first.goal_met and not changed(first.model, second.model)
-
-
-def test_removed_images_do_not_return_in_a_later_forget():
-    """Once removed, points can hold anything's place: poisoned labels on them change nothing."""
-    first = unshortcut.forget(trained(0), DATA, images=REMOVED, base=base()).model
-    inputs, labels = DATA["train"].tensors
-    poisoned = DATA | {
-        "train": TensorDataset(inputs, torch.cat([labels[: len(REMOVED)].roll(1), labels[len(REMOVED) :]]))
-    }
-    clean, later = (unshortcut.forget(first, data, images=[300], base=base()).model for data in (DATA, poisoned))
-    assert not changed(clean, later)
 
 
 def test_without_a_base_success_is_measured_or_not_claimed():

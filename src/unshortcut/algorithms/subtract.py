@@ -22,7 +22,7 @@ def subtract(job: Job, options: SubtractOptions) -> Outcome:
     # A class's images may have been held out for validation here, and still be in the sums.
     images = job.forget + job.val.of_classes(job.classes)
     places, contents = {content: place for place, content in enumerate(hashes_of(images))}, job.ledger.contents
-    is_given = torch.tensor([content in places for content in contents])
+    is_given = torch.tensor([content in places for content in contents], dtype=torch.bool)
     entries = torch.isin(job.ledger.labels, torch.tensor(job.classes)) if job.classes else is_given
     if lacking := int((entries & ~is_given).sum()):
         raise InputError(
@@ -34,10 +34,14 @@ def subtract(job: Job, options: SubtractOptions) -> Outcome:
             "None of these images is in the model's sums: they were removed already, it was not trained on them, "
             "or the files have changed since."
         )
-    if strangers := len(set(hashes_of(job.forget)) - set(contents)) if not job.classes else 0:
-        job.notes.add(f"{strangers:,} of the images were not in the model's sums as these files, so they were skipped.")
+    missed = []
+    if not job.classes and (strangers := len(places.keys() - set(contents))):
+        missed.append(
+            f"{strangers:,} of the images are not in the model's sums as these files. If it was trained on them before "
+            "they changed, it still holds them: use --method retrain."
+        )
     chosen = images[[places[contents[entry]] for entry in entries.nonzero()[:, 0].tolist()]]
     job.ledger = job.ledger.without(entries, features_of(job.model, chosen))
     assign_head(job.model, job.ledger.sums)
     details = {"subtracted": len(chosen), "remaining": len(job.ledger.labels)}
-    return Outcome(Check(0, {}), details=details, exact=True)
+    return Outcome(Check(0, {}, missed), details=details, exact=not missed)

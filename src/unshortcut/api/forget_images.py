@@ -39,8 +39,15 @@ def forget_images(
     settings: Any = build_options(chosen.options, options, chosen.name)
     kept = joined.images - named.rows - joined.images.of_classes(joined.forgotten_earlier)
     retain, val = kept.in_split("train"), kept.in_split("val")
-    if not len(retain) and chosen.name == "subtract":
-        session.notes.add("DATA holds only these images, so copies of them in the training data were not looked for.")
+    if chosen.name == "subtract":
+        learned = learned - joined.removed
+        if not len(retain):
+            session.notes.add("DATA holds only these images, so the training data was not searched for copies of them.")
+    elif len(retain) == 1:
+        raise InputError("That would leave one train image. Add the images that stay to DATA.")
+    elif len(retain) and (emptied := set(learned.present) - {*retain.present, *joined.forgotten_earlier}):
+        name = joined.classes.name(min(emptied))
+        session.notes.add(f"No train image of {name!r} is left, so the model may no longer predict that class.")
 
     def make_job() -> Job:
         generator = torch.Generator().manual_seed(seed)

@@ -66,7 +66,7 @@ def finish(
         ranks.wait_for_all()
     carry_ledger(module, ledger)
     attach(module, stored, record, names)
-    return Result(module, record, session.output and session.output.path)
+    return Result(module, record, session.output.path if session.output else None)
 
 
 def library_versions() -> dict[str, str]:

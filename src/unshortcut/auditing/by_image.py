@@ -125,7 +125,7 @@ def _gather(
     test: Images,
 ) -> tuple[Evidence, Margins]:
     ours = sides.margins(subject, subject.logits)
-    before = original and sides.margins(original, original.logits)
+    before = sides.margins(original, original.logits) if original else None
     is_original = before is not None and all(np.abs(a - b).max() < ROUNDING for a, b in zip(ours, before, strict=True))
     evidence = replace(evidence, is_original=is_original)
     if not references:

@@ -36,8 +36,9 @@ def name_images(among: Images, names: ImageNames, text: str | None, notes: Notes
     """Match by path, then by content. Any name that matches nothing is an error."""
     if names is not None and text is not None:
         raise InputError("Name the images with --images or with --forget, not with both.")
+    outside: list[str] = []
     if text is not None:
-        text, named, outside = format_filter(parse_filter(text)), _filtered(among, text), []
+        text, named = format_filter(parse_filter(text)), _filtered(among, text)
     else:
         named, outside = _by_path(among, *_read_names(names))
     prints = prints_of(among)
@@ -71,7 +72,8 @@ def _filtered(among: Images, text: str) -> list[int]:
 
 def _read_names(names: ImageNames) -> tuple[list[str | int], Path]:
     """The names, and the folder that relative ones start from."""
-    folder, listed = Path(), []
+    folder = Path()
+    listed: list[str | int] = []
     if isinstance(names, str | os.PathLike):
         path = Path(names).expanduser()
         listed, folder = (_listed_in(path), path.parent) if path.is_file() else (_found_in(path), folder)
@@ -137,5 +139,6 @@ def _refuse_unmatched(names: list[str]) -> None:
     if names:
         listed = ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
         raise InputError(
-            f"No train or val row of DATA matches {listed}, by path or by content. Correct the list, or DATA."
+            f"No train or val row of DATA matches {listed}, by path or by content. Correct the list, or DATA. "
+            "Test rows are not looked at, since no model learns from them."
         )
