@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from unshortcut import InputError
-from unshortcut.models.classifier import Classifier
+from unshortcut.models.classifier import Classifier, reinitialise
+from unshortcut.models.computed import read
 from unshortcut.models.stages import cut_at
 
 
@@ -156,6 +157,16 @@ def test_an_edit_reaches_weights_that_are_computed_from_others(name):
     torch.testing.assert_close(scale * module(inputs), features @ weight.T + bias)
     model.restore(start)
     torch.testing.assert_close(model.head(features), before)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", COMPUTED)
+def test_fresh_weights_keep_nothing_of_computed_ones(name):
+    module = Plain()
+    COMPUTED[name](module.hidden)
+    old, new = (read(each.eval().hidden) for each in (module, reinitialise(module)))
+    assert F.cosine_similarity(old.flatten(), new.flatten(), dim=0).abs() < 0.1
+    assert 0.5 < new.std() / old.std() < 2
 
 
 def test_a_layer_that_cannot_take_every_matrix_is_no_head():

@@ -237,12 +237,13 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
 def reinitialise(module: nn.Module) -> nn.Module:
     """A copy with fresh random weights, for models whose library we cannot ask for one."""
     fresh = computed.deep_copy(module, module)
+    sources: set[nn.Module] = set()
     for part in fresh.modules():
-        reset = getattr(part, "reset_parameters", None)
-        if reset:
-            reset()
+        if hasattr(part, "reset_parameters") and computed.is_writable(part):
+            computed.reset(part)
+            sources.update(getattr(part, "parametrizations", {}).values())
             continue
-        for parameter in part.parameters(recurse=False):
+        for parameter in () if part in sources else part.parameters(recurse=False):
             if parameter.ndim > 1:
                 nn.init.trunc_normal_(parameter, std=0.02)
             else:

@@ -65,6 +65,16 @@ def write(layer: Any, value: Tensor, name: str = "weight") -> float:
     return factor
 
 
+@torch.no_grad()
+def reset(layer: Any) -> None:
+    """`reset_parameters`, which by itself would draw computed weights anew and leave their sources trained."""
+    with parametrize.cached():
+        drawn = {name: read(layer, name) for name in ("weight", "bias") if is_computed(layer, name)}
+        layer.reset_parameters()
+    for name, value in drawn.items():
+        write(layer, value, name)
+
+
 def deep_copy(owner: Owner, module: nn.Module) -> Owner:
     """Copy `owner`, which is or holds `module`. `copy.deepcopy` alone refuses tensors that were computed."""
     held = (value for part in module.modules() for value in vars(part).values())
