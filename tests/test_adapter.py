@@ -163,7 +163,8 @@ def test_an_edit_reaches_weights_that_are_computed_from_others(name):
 @pytest.mark.parametrize("name", COMPUTED)
 def test_fresh_weights_keep_nothing_of_computed_ones(name):
     module = Plain()
-    COMPUTED[name](module.hidden)
+    # Old spectral_norm knows its norm only after a pass in train mode.
+    COMPUTED[name](module.hidden)(torch.zeros(256))
     old, new = (read(each.eval().hidden) for each in (module, reinitialise(module)))
     assert F.cosine_similarity(old.flatten(), new.flatten(), dim=0).abs() < 0.1
     assert 0.5 < new.std() / old.std() < 2

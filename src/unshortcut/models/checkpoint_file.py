@@ -49,7 +49,7 @@ class CheckpointFile:
         if self.name.endswith(".safetensors"):
             save_file({key: value.clone() for key, value in entries[()].items()}, folder / self.name)
             return
-        content = entries.get(()) or deepcopy(self.metadata)
+        content: Any = entries.get(()) or deepcopy(self.metadata)
         for place in filter(None, entries):
             reduce(lambda outer, key: outer.setdefault(key, {}), place[:-1], content)[place[-1]] = entries[place]
         # Written by Python, so that a full disk is an OSError.

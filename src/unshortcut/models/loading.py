@@ -147,13 +147,14 @@ def _from_onnx(file: Path, hints: ModelHints, notes: Notes) -> StoredModel:
     config = records.read_json(file.with_name("config.json")) if file.with_name("config.json").exists() else {}
     module.problem_type, module.pretrained_cfg = config.get("problem_type"), config
     names = hints.names() or stated_names(module) or names_in(config.get("id2label") or {}) or None
+    preprocessing = None
     if file.with_name("preprocessor_config.json").exists() and not (hints.size or hints.preprocess):
         require_extra("transformers", "transformers", f"The image processor beside {file}")
         preprocessing = imitate(load_processor(str(file.parent)), config.get("num_channels", 3), str(file), notes)
     elif stated := config.get("pretrained_cfg"):
         preprocessing = hints.preprocessing(stated, None)
-    else:
-        preprocessing = hints.preprocessing(module.settings, notes) if module.settings else None
+    elif module.settings:
+        preprocessing = hints.preprocessing(module.settings, notes)
     return StoredModel(module, Format(), names, preprocessing)
 
 
