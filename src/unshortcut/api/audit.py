@@ -94,7 +94,7 @@ def audit(
         if names or by_image:
             referencing.check_references(audited, joined.get("original"), references)
         if any(each.images.task.is_multi_label for each in (*joined.values(), *references)):
-            others = {"--forget": forget, "--retrain": retrain, "--base": base}
+            others = {"--images": images, "--forget": forget, "--retrain": retrain, "--base": base}
             return audit_labels(session, joined, references, names, columns, requirements, reach, others)
         train = audited.images.in_split("train")
         if conditions and len(train) in (0, len(audited.images)):

@@ -151,9 +151,22 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
         return f"the attacks on the {access} cannot tell even the original from a model that never saw the class"
     if not telling:
         return f"the attacks on the {access} find so much of it in the reference that no model could stand out"
-    ours = np.mean([each.over_allowance / each.margin for each in telling])
+    # The base excuses a high figure only in a model that resembles it. One that resembles the original may have either.
+    leads = [(each.over_allowance, each.original_over_allowance) for each in telling]
+    if (
+        panel.original
+        and panel.base
+        and _remoteness(panel.model, panel.original) < _remoteness(panel.model, panel.base)
+    ):
+        leads = [(each.over_references, each.original_over_references) for each in telling]
     # Without the original, it is taken to lie just past the margin.
-    known = np.mean([(each.original_over_allowance or each.margin) / each.margin for each in telling])
+    margins = np.array([each.margin for each in telling])
+    filled = [(ours, margin if known is None else known) for (ours, known), margin in zip(leads, margins, strict=True)]
+    ours, known = (np.array(filled) / margins[:, None]).mean(0)
     if ours > max(known / 2, 1 / 3):
         return f"under attacks on the {access} it lies nearer to a model that has the class than to one that never did"
     return None
+
+
+def _remoteness(ours: Evidence, theirs: Evidence) -> float:
+    return sum(ours.distance(theirs, tap) for tap in _PARTS)

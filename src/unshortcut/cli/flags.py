@@ -6,7 +6,12 @@ from typer import Argument, Option
 
 _BARE = "Describing a bare checkpoint"
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A timm or transformers folder, a hub id, or a checkpoint file.")]
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A timm, transformers or PEFT folder, a hub id, a checkpoint, or for audit an ONNX file."
+    ),
+]
 Data = Annotated[str, Argument(metavar="DATA", help="A CSV manifest, or a folder of class folders.")]
 Out = Annotated[str, Option("--out", metavar="DIR", help="The folder to create.")]
 Attributes = Annotated[
@@ -24,11 +29,21 @@ Method = Annotated[str | None, Option("--method", metavar="NAME", help="See `uns
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the method. Repeatable.")]
 Arch = Annotated[
     str | None,
-    Option("--arch", metavar="NAME", help="A timm name, or torchvision:NAME.", rich_help_panel=_BARE),
+    Option(
+        "--arch",
+        metavar="NAME",
+        help="A timm name, or torchvision:NAME, with any options as in NAME(width_mult=0.5).",
+        rich_help_panel=_BARE,
+    ),
 ]
 Labels = Annotated[
     str | None,
-    Option("--labels", metavar="FILE", help="One class name a line, in output order.", rich_help_panel=_BARE),
+    Option(
+        "--labels",
+        metavar="FILE",
+        help="One class name a line, in output order. An image-text model's prompts.",
+        rich_help_panel=_BARE,
+    ),
 ]
 Size = Annotated[int | None, Option("--size", metavar="PX", help="The input's side.", rich_help_panel=_BARE)]
 Preprocess = Annotated[
@@ -45,7 +60,9 @@ LabelMap = Annotated[
     Option("--label-map", metavar="FILE", help="A CSV of label,model_label: DATA's names to the model's."),
 ]
 Seed = Annotated[int, Option("--seed", help="The same seed on the same machine gives the same result.")]
-Device = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")]
+Device = Annotated[
+    str | None, Option("--device", help="cpu, cuda, cuda:N or mps. By default, a CUDA GPU if there is one.")
+]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace what an earlier run wrote to --out. Never an input or a file of yours.")
 ]

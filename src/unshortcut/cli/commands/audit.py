@@ -49,5 +49,5 @@ def audit(
 ) -> None:
     """Measure a model on test images, attack it, and write audit.json and report.html."""
     arguments = for_api(locals())
-    result = unshortcut.audit(**arguments | {"require": require})
+    result = unshortcut.audit(**arguments)
     show(result, as_json, lambda: show_audit(result, Path(out)), goal_met=result["goal_met"])
