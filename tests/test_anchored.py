@@ -1,6 +1,6 @@
-"""The default `forget` must move the features, where the control only hides the class."""
+"""`anchored` must move the features, where the control only hides the class."""
 
-from statistics import fmean
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ import unshortcut
 from unshortcut.models.classifier import Classifier
 
 TRAIN, TEST = patterns(60, 0), patterns(40, 1)
+anchored = partial(unshortcut.forget, access="outputs")
 ONLY_CLASS = TensorDataset(*TRAIN[:60])
 
 
@@ -31,32 +32,33 @@ def found_by_the_old_head(original, candidate):
 
 @pytest.mark.parametrize("data", [TRAIN, ONLY_CLASS, TensorDataset(*TRAIN[:120])], ids=["all", "alone", "one-other"])
 def test_the_features_move_and_the_other_classes_stay(model, data):
-    results = [unshortcut.forget(model, data, 0, seed=seed) for seed in range(5)]
+    results = [anchored(model, data, 0, seed=seed) for seed in range(5)]
     hidden = unshortcut.forget(model, data, 0, method="mask-logit")
     assert all(result.goal_met and result.record["method"] == "anchored" for result in results)
     assert all(accuracy(result.model, TEST, [0]) == 0 for result in results)
     found = max(found_by_the_old_head(model, result.model) for result in results)
     assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found
-    # One draw of made-up anchors can hold a transformer badly, so there the mean counts.
-    over_seeds = fmean if data is not TRAIN and hasattr(model, "blocks") else min
-    retained = over_seeds([accuracy(result.model, TEST, [1, 2, 3]) for result in results])
-    assert retained > accuracy(model, TEST, [1, 2, 3]) - 10
+    # Made-up anchors can hold a transformer badly and nothing in DATA shows it, so there the result must say so.
+    is_fragile = data is not TRAIN and hasattr(model, "blocks")
+    assert all(any("made-up anchors" in note for note in each.record["notes"]) == is_fragile for each in results)
+    losses = [accuracy(model, TEST, [1, 2, 3]) - accuracy(each.model, TEST, [1, 2, 3]) for each in results]
+    assert sum(loss >= 10 for loss in losses) <= is_fragile, losses
 
 
 def test_the_early_layers_are_untouched():
     model = trained(Plain, TRAIN)
-    layers = {name.split(".")[0] for name in changed(model, unshortcut.forget(model, TRAIN, 0).model)}
+    layers = {name.split(".")[0] for name in changed(model, anchored(model, TRAIN, 0).model)}
     assert layers == {"hidden", "out"}
 
 
 def test_a_rate_far_too_small_is_not_passed_off_as_forgetting():
-    result = unshortcut.forget(trained(Plain, TRAIN), TRAIN, 0, options={"lr": 1e-12})
+    result = anchored(trained(Plain, TRAIN), TRAIN, 0, options={"lr": 1e-12})
     assert "still there" in result.record["missed"][0]
 
 
 def test_the_first_class_stays_forgotten_after_the_second(original, manifest, tmp_path):
-    first = unshortcut.forget(original, manifest, "coat", out=tmp_path / "first")
-    second = unshortcut.forget(first.out, manifest, "trouser", out=tmp_path / "second")
+    first = anchored(original, manifest, "coat", out=tmp_path / "first")
+    second = anchored(first.out, manifest, "trouser", out=tmp_path / "second")
     assert second.record["forgotten_classes"] == ["coat", "trouser"]
     groups = unshortcut.audit(second.out, manifest, attributes="colour")["models"]["model"]["groups"]
     assert {group["label"] for group in groups if group["accuracy"]} == {"pullover", "t-shirt"}
@@ -68,7 +70,7 @@ def test_the_images_read_do_not_grow_with_the_retain_set():
     def images_run(per_class):
         sizes = []
         with model.conv1.register_forward_hook(lambda _, args, output: sizes.append(len(output))):
-            unshortcut.forget(model, patterns(per_class, 0), 0)
+            anchored(model, patterns(per_class, 0), 0)
         return sum(sizes)
 
     assert images_run(2000) <= 1.05 * images_run(500)
@@ -77,7 +79,7 @@ def test_the_images_read_do_not_grow_with_the_retain_set():
 def test_with_many_unseen_classes_it_spares_them_and_says_what_it_kept():
     many = patterns(20, 0, classes=24)
     model = trained(lambda: Plain(24), many, 300)
-    result = unshortcut.forget(model, TensorDataset(*many[:20]), 0)
+    result = anchored(model, TensorDataset(*many[:20]), 0)
     test, others = patterns(10, 1, classes=24), list(range(1, 24))
     assert result.record["details"]["anchors"] == "disguised"
     assert any("may remain" in note for note in result.record["notes"]) == (result.record["details"]["strength"] < 1)
@@ -87,5 +89,11 @@ def test_with_many_unseen_classes_it_spares_them_and_says_what_it_kept():
 
 def test_a_model_without_a_linear_head_falls_back():
     model = torch.nn.Sequential(trained(Plain, TRAIN), torch.nn.Softplus())
-    result = unshortcut.forget(model, TRAIN, 0)
+    result = anchored(model, TRAIN, 0)
     assert (result.record["method"], result.goal_met) == ("delete", True)
+
+
+def test_the_option_prune_is_still_accepted():
+    model = trained(Plain, TRAIN)
+    with_it, without = (unshortcut.forget(model, TRAIN, 0, options={"prune": prune}) for prune in (1, 0))
+    assert with_it.record["method"] == "anchored" and not changed(with_it.model, without.model)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from unshortcut.algorithms.anchors import MAX_SYNTHETIC_CLASSES, Anchors, gather_anchors, unseen_classes
-from unshortcut.algorithms.pruning import prune, specialists
 from unshortcut.algorithms.registry import method
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goal import Check, Outcome
@@ -17,6 +16,7 @@ from unshortcut.engine.network import Gradient, Network, batch_mean, gradient, m
 from unshortcut.engine.stand_ins import CLEAN_DRIFT, disguised, drift
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import WEIGHT_LAYERS
+from unshortcut.models.retiring import retire
 from unshortcut.options import bounded
 from unshortcut.progress import track
 
@@ -44,8 +44,8 @@ class AnchoredOptions:
     gain: float = bounded(1.2)
     # The share of an image's difference from its class's mean that stays.
     keep: float = bounded(0.4)
-    # How many feature units are switched off, where 1 is a class's even share of them.
-    prune: float = bounded(1.0)
+    # Accepted for programs that pass it, and without effect.
+    prune: float = bounded(0.0)
     # The weight of the anchors' drift.
     hold: float = bounded(2.0)
     anchors: int = bounded(80, least=1)
@@ -54,7 +54,7 @@ class AnchoredOptions:
 
 @method("anchored", "forget", needs=("head",))
 def anchored(job: Job, options: AnchoredOptions) -> Outcome:
-    """The default: move the class's features among its rivals', and hold the other classes still."""
+    """The default for outputs: move the class's features among its rivals', and hold the other classes still."""
     # Where most classes can be neither held nor checked, only the last few layers move.
     is_blind = len(unseen_classes(job)) > MAX_SYNTHETIC_CLASSES
     network = job.network(options.layers / 3 if is_blind else options.layers)
@@ -64,6 +64,11 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         features = map_images(forget, lambda chunk: network(chunk).features).to(job.model.device)
         logits = job.model.linear_head(features)
     anchors = gather_anchors(job, network, forget, options.retain_images, options.anchors, options.anchor_steps)
+    if job.model.is_transformer and unseen_classes(job):
+        job.notes.add(
+            "DATA lacks classes that stay, and made-up anchors can hold a transformer's badly. "
+            "Check their accuracy before using the result, or add images of them."
+        )
     targets = target_features(features, logits, forget.labels.to(features.device), anchors, options)
     is_harmless = _drift_test(job, network, forget) if is_blind else lambda: True
     start = [parameter.detach().clone() for parameter in network.parameters]
@@ -77,35 +82,19 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         # Rewriting the head would pass off features that never moved as forgotten.
         reason = "The class is still there: its features barely moved. Raise lr or pace."
         return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
-    _retire_outputs(job)
-    details = {"anchors": anchors.kind, "strength": 1.0, "pruned_units": 0}
-    if rate is not None and not is_blind:
-        units = specialists(features, anchors.features, options.prune * len(job.classes) / job.model.class_count)
-        if check := _prune_if_harmless(job, network, units, anchors, targets):
-            return Outcome(check, {"lr": rate}, details=details | {"pruned_units": int(units.sum())})
+    retire(job.model.linear_head, job.gone)
     check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
     if strength < 1:
         job.notes.add(
             f"To spare the other classes, {strength:.0%} of the change to the features was kept. The class's output "
             "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
         )
-    return Outcome(check, {"lr": rate}, details=details | {"strength": strength})
+    return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength, "pruned_units": 0})
 
 
 @torch.no_grad()
 def _stayed_put(network: Network, images: Images, before: Tensor, targets: Tensor) -> bool:
     return bool((network(images).features - before).norm() < MIN_PROGRESS * (targets - before).norm())
-
-
-def _prune_if_harmless(job: Job, network: Network, units: Tensor, anchors: Anchors, targets: Tensor) -> Check | None:
-    """The check after pruning, or None if the model was left as it was."""
-    unpruned = job.model.snapshot()
-    if not prune(network, units, anchors.activations[:8].float(), torch.cat([anchors.features, targets])):
-        return None
-    if (check := job.goal.check(network.predict)).collapsed:
-        job.model.restore(unpruned)
-        return None
-    return check
 
 
 def _drift_test(job: Job, network: Network, forget: Images) -> Callable[[], bool]:
@@ -210,12 +199,3 @@ def _sensitivity(network: Network, probe: Tensor, weights: list[Tensor], scales:
     shift = (network.cut.after(probe).features - before).square().mean().sqrt().item()
     torch._foreach_copy_(weights, saved)
     return max(shift, 1e-12) / PROBE_RATE
-
-
-@torch.no_grad()
-def _retire_outputs(job: Job) -> None:
-    """Give each forgotten output the mean of the other rows. A mean of logits never beats their maximum."""
-    head = job.model.linear_head
-    weight, bias = head.weight.clone(), head.bias.clone()
-    weight[job.gone], bias[job.gone] = weight[job.remaining].mean(0), bias[job.remaining].mean() - 1
-    head.assign(weight, bias)
