@@ -1,6 +1,6 @@
 """Training for a short while on the images that stay, from a start that holds little or nothing of the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
 from unshortcut.engine.job import Job
-from unshortcut.engine.network import batch_mean, map_images
+from unshortcut.engine.network import CHUNK_SIZE, Network, batch_mean
 from unshortcut.engine.removable import assign_head
 from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import Classifier, reinitialise
@@ -24,42 +24,51 @@ KEPT = 0.5
 
 
 @torch.no_grad()
-def solve_head(job: Job) -> None:
+def solve_head(job: Job, network: Network | None = None, count: int = HEAD_IMAGES) -> None:
     """A random head would send noise through the base's features for the first steps."""
     if not (job.model.head and job.model.head.has_bias):
         return
-    images = job.retain.sample_evenly(job.retain.labels, HEAD_IMAGES, job.generator)
-    with training(job.model):
-        # Batch statistics need mixed batches, and more than one image.
-        images = images.sample(len(images) - (len(images) % 32 == 1), job.generator)
-        features = map_images(images, lambda chunk: job.model(chunk.inputs(), fast=True).features)
+    images, later = job.retain.sample_evenly(job.retain.labels, count, job.generator), network or job.network()
+    # Batch statistics need mixed batches, and more than one image.
+    images = images.sample(len(images) - (len(images) % CHUNK_SIZE == 1), job.generator)
+    with training(later):
+        features = torch.cat([later(chunk).features.cpu() for chunk in images.chunks(CHUNK_SIZE)])
     assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), HEAD_SCALE)
 
 
 @torch.no_grad()
-def blur(model: Classifier) -> None:
+def blur(model: Classifier, kept: float = KEPT) -> None:
     """Shrink and perturb (Ash and Adams, 2020): what was learned by heart goes first."""
     for weight, fresh in zip(model.module.parameters(), reinitialise(model.module).parameters(), strict=True):
         if weight.ndim > 1 and weight.requires_grad and fresh.any():
-            weight.lerp_(fresh * weight.norm() / fresh.norm(), 1 - KEPT)
+            weight.lerp_(fresh * weight.norm() / fresh.norm(), 1 - kept)
 
 
-def train_briefly(job: Job, stepper: Stepper, size: int) -> None:
-    network = job.network()
+def train_briefly(
+    job: Job,
+    stepper: Stepper,
+    size: int,
+    network: Network | None = None,
+    loss: Callable[[Images], Tensor] | None = None,
+) -> None:
+    """By default every layer trains, on the labels."""
+    later = network or job.network()
 
-    def loss(batch: Images) -> Tensor:
+    def shared_loss(batch: Images) -> Tensor:
         with ranks.SharedBatchStatistics() if ranks.count() > 1 else nullcontext():
-            return network.cross_entropy(batch)
+            return (loss or later.cross_entropy)(batch)
 
-    gradients = (network.gradient(batch_mean(batch, loss)) for batch in job.batches(job.retain, size))
-    with training(job.model):
-        list(track(stepper.descend(network.parameters, gradients), "Training", stepper.steps))
+    gradients = (later.gradient(batch_mean(batch, shared_loss)) for batch in job.batches(job.retain, size))
+    with training(later):
+        list(track(stepper.descend(later.parameters, gradients), "Training", stepper.steps))
 
 
 @contextmanager
-def training(model: Classifier) -> Iterator[None]:
-    model.module.train()
+def training(network: Network) -> Iterator[None]:
+    """Only the layers that train take batch statistics, since the earlier ones' activations are cached."""
+    for module in network.cut.later_modules():
+        module.training = True
     try:
         yield
     finally:
-        model.module.eval()
+        network.model.module.eval()

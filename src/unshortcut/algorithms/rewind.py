@@ -1,0 +1,121 @@
+"""Our method for weights that ship. docs/forgetting.md gives its reasons and limits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unshortcut.algorithms.registry import method
+from unshortcut.datasets.images import Images
+from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
+from unshortcut.engine.goal import Check, Outcome
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import Network, divergence
+from unshortcut.engine.short_training import blur, solve_head, train_briefly
+from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.models.classifier import reinitialise
+from unshortcut.options import bounded
+
+LEAST_STEPS, ENOUGH_STEPS = 30, 56
+# The first round sees at most this many images, or pixels if that is more, so its time levels off as DATA grows.
+MOST_IMAGES, MOST_PIXELS = 3000, 8e6
+HEAD_IMAGES_PER_CLASS = 40
+TEMPERATURE, TEACHER_WEIGHT = 2.0, 0.7
+# Points of accuracy below the original's at which no further round is worth its time.
+CLOSE_FROM_BASE, CLOSE_FROM_NOISE = 8.0, 3.0
+
+
+@dataclass(frozen=True)
+class RewindOptions:
+    # By default the recipe's rate, raised as far as the run is shorter than training was.
+    lr: float | None = bounded(None)
+    # The first round's images, as a share of those that the recipe goes through.
+    share: float = bounded(0.2, above=0)
+    batch_size: int | None = bounded(None, least=2)
+    # The share of the layers that train. By default 0.75 from a base, 0.25 from a transformer's, and 1 without one.
+    layers: float | None = bounded(None, above=0, most=1)
+    # Without a base, the share of each weight that is kept. The rest is noise.
+    keep: float = bounded(0.0, most=1)
+    # A round that leaves the other classes behind is followed by one twice as long.
+    rounds: int = bounded(3, least=1)
+
+
+@method("rewind", "forget", needs=("retain", "every-class"))
+def rewind(job: Job, options: RewindOptions) -> Outcome:
+    """The default for weights: go back to the base, and briefly relearn the classes that stay."""
+    judge, base = FreshStartJudge(job), job.base()
+    recipe = replace(job.recipe, pretrained=base is not None)
+    if base:
+        job.model.restore(base.snapshot())
+    else:
+        _disturb(job, options.keep)
+    # The early layers of a base are general, and hold nothing that the original learned.
+    layers = options.layers or (1.0 if not base else 0.25 if job.model.is_transformer else 0.75)
+    network = Network(job.model, layers)
+    if base:
+        solve_head(job, network, HEAD_IMAGES_PER_CLASS * len(job.remaining))
+    size, steps = _first_round(job, options)
+    rate = options.lr if options.lr is not None else matched_rate(job, recipe, steps)
+    loss = network.cross_entropy if base else _distillation(job, network)
+    search, best = [], None
+    for _ in range(options.rounds):
+        start = job.model.snapshot()
+        try:
+            train_briefly(
+                job, Stepper(rate, steps, "adamw", recipe.weight_decay, "trapezoid", (0.9, 0.99)), size, network, loss
+            )
+            check = judge.check(network.predict)
+        except Diverged:
+            job.model.restore(start)
+            check = Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
+        search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
+        if best is None or check.rank > best[0].rank:
+            best = check, job.model.snapshot()
+        if check.met and judge.shortfall(check) <= (CLOSE_FROM_BASE if base else CLOSE_FROM_NOISE):
+            break
+        rate, steps = rate / 2, 2 * steps
+    assert best is not None
+    job.model.restore(best[1])
+    if base:
+        job.notes.add("The base may know the class from its own training. So would a model retrained without it.")
+    else:
+        job.notes.add(
+            "No base is known, so the weights started from noise and the original taught the classes that stay. "
+            "If the model was fine-tuned, name its base with --base: that is faster, more accurate and exact."
+        )
+    chosen = {"lr": search[0]["lr"], "batch_size": size, "rounds": len(search)}
+    details = {"start": "base" if base else "noise", "judged_on": judge.judged_on}
+    # Kept weights may keep the class, and only an audit can say.
+    access = "weights" if base or not options.keep else "outputs"
+    return Outcome(best[0], chosen, search, details, exact=base is not None, access=access)  # type: ignore[arg-type]
+
+
+def _first_round(job: Job, options: RewindOptions) -> tuple[int, int]:
+    """The batch size and the number of steps."""
+    most = max(MOST_IMAGES, MOST_PIXELS / job.model.example[0, 0].numel()) if job.model.example.ndim == 4 else torch.inf
+    images = min(options.share * job.recipe.epochs * len(job.retain), most * options.share / RewindOptions.share)
+    # Large batches waste less time on the optimizer, if there are still enough of them.
+    size = options.batch_size or job.recipe.batch_size // (1 if images >= ENOUGH_STEPS * job.recipe.batch_size else 2)
+    size = max(min(size, len(job.retain)), 2)
+    return size, max(round(images / size), LEAST_STEPS)
+
+
+def _disturb(job: Job, keep: float) -> None:
+    if keep:
+        blur(job.model, keep)
+    else:
+        job.model.restore(reinitialise(job.model.module).state_dict())
+
+
+def _distillation(job: Job, network: Network) -> Callable[[Images], Tensor]:
+    """The teacher sees no image of the class, and its output for the class is not read."""
+
+    def loss(batch: Images) -> Tensor:
+        logits = network.logits(batch)
+        teacher, student = (each[:, job.remaining] / TEMPERATURE for each in (job.original(batch).logits, logits))
+        taught = TEMPERATURE**2 * divergence(teacher, student)
+        return TEACHER_WEIGHT * taught + (1 - TEACHER_WEIGHT) * F.cross_entropy(logits, batch.targets, reduction="none")
+
+    return loss
