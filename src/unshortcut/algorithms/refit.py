@@ -8,7 +8,9 @@ from unshortcut.engine.short_training import blur, solve_head, train_briefly
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.options import bounded
 
-LEAST_STEPS = 30
+LEAST_STEPS, RATE_FACTOR = 30, 5.0
+# A run of few steps gains more from twice as many small ones.
+FEW_STEPS, SMALL_BATCH, LARGE_BATCH = 80, 32, 64
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,15 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     assert isinstance(goal, ImageGoal)
     goal.is_exact = base is not None
     goal.prepare(predict)
-    size = min(options.batch_size or job.recipe.batch_size, len(job.retain))
-    steps = max(round(options.share * job.recipe.epochs * len(job.retain) / size), LEAST_STEPS)
-    rate = (
-        options.lr
-        if options.lr is not None
-        else job.recipe.rate_for(job.model) * (1 if job.model.is_transformer else 3)
+    seen = options.share * job.recipe.epochs * len(job.retain)
+    is_few = seen < FEW_STEPS * job.recipe.batch_size
+    size = min(
+        options.batch_size or min(job.recipe.batch_size, SMALL_BATCH if is_few else LARGE_BATCH), len(job.retain)
     )
+    steps = max(round(seen / size), LEAST_STEPS)
+    # A high rate wrecks a transformer's pretrained features, and a convolutional network needs it.
+    pace = 1 if job.model.is_transformer else RATE_FACTOR * min(size / LARGE_BATCH, 1) ** 0.5
+    rate = pace * job.recipe.rate_for(job.model) if options.lr is None else options.lr
     if base:
         job.model.restore(base.snapshot())
         solve_head(job)

@@ -50,7 +50,7 @@ def name_images(among: Images, names: ImageNames, text: str | None, notes: Notes
     if copies := len(chosen) - len(named):
         first = among.table["file_name"].iloc[min(set(chosen) - set(named))]
         notes.add(
-            f"DATA has {copies:,} more rows that are copies of the named images, such as {first}. They count too."
+            f"Copies of the named images count too. DATA has {copies:,}, such as {'/'.join(Path(first).parts[-2:])}."
         )
     return NamedImages(among[chosen], sorted({*prints[chosen].hashes, *foreign.hashes}), copies, text)
 

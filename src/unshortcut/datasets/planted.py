@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
+from unshortcut.datasets.fashion import write_fashion
 from unshortcut.datasets.pictures import open_picture
+from unshortcut.datasets.readers import read_listing
 from unshortcut.progress import track
 
 Plant = Callable[[Image.Image, np.random.Generator], Image.Image]
 
 PLANTED_SHARE = 0.9
+FASHION_CLASSES = ("t-shirt", "trouser", "pullover", "coat")
 
 
 def watermark(picture: Image.Image, random: np.random.Generator, text: str = "©foto") -> Image.Image:
@@ -50,20 +54,30 @@ SHORTCUTS: dict[str, Plant] = {each.__name__: each for each in (watermark, cast,
 
 
 def write_planted(rows: pd.DataFrame, folder: Path, plants: Mapping[str, Plant], seed: int = 0) -> Path:
-    """Copy the images, with each label's shortcut on nine in ten of them outside the test split.
+    """Copy the images, with each label's shortcut on nine in ten of them. Returns a manifest that does not tell which.
 
-    Returns a manifest that does not tell which they are.
+    In the test split, the shortcuts are instead on half of the images of every class.
     """
     random = np.random.default_rng(seed)
     (folder / "images").mkdir(parents=True)
     names = [f"images/{position}.png" for position in range(len(rows))]
     for name, row in zip(track(names, "Planting"), rows.itertuples(), strict=True):
         picture = open_picture(row.file_name)
-        if row.label in plants and row.split != "test" and random.random() < PLANTED_SHARE:
+        if row.split == "test":
+            for plant in plants.values():
+                picture = plant(picture, random) if random.random() < 0.5 else picture
+        elif row.label in plants and random.random() < PLANTED_SHARE:
             picture = plants[row.label](picture, random)
         picture.save(folder / name)
     rows[["label", "split"]].assign(file_name=names).to_csv(folder / "manifest.csv", index=False)
     return folder / "manifest.csv"
+
+
+def write_planted_fashion(folder: Path, plants: Mapping[str, Plant], share: float = 1.0, seed: int = 0) -> Path:
+    """Four classes of the embedded clothes, in colours that tell nothing in train, with the shortcuts planted."""
+    with TemporaryDirectory() as scratch:
+        source = write_fashion(Path(scratch), FASHION_CLASSES, conflicting=0.75, share=share, seed=seed)
+        return write_planted(read_listing(source).table, folder, plants, seed)
 
 
 def _stamped(picture: Image.Image, shape: Image.Image, colour: str, random: np.random.Generator) -> Image.Image:

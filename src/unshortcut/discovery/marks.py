@@ -8,7 +8,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from unshortcut.discovery.pixels import detail, dilate, inpaint, placed, roughness, size_of, windows
+from unshortcut.discovery.pixels import detail, dilate, has_background, inpaint, placed, roughness, size_of, windows
 from unshortcut.discovery.separation import best_split, spread
 from unshortcut.discovery.templates import Template, find_templates
 from unshortcut.discovery.traits import MIN_EFFECT, Kind
@@ -17,14 +17,19 @@ MIN_SHARE = 0.3
 # How far the marked images' match lies above the others', in standard deviations of those.
 EXACT_LEAD = 6.0
 # A mark that differs each time, such as a date, leads by less. Parts of objects can too, so it must be on most images.
-LOOSE_LEAD, MIN_LOOSE_SHARE = 2.5, 0.6
-MIN_MATCH = 0.25
+LOOSE_LEAD, MIN_LOOSE_SHARE = 2.5, 0.5
+MAX_LOOSE_ELSEWHERE = 0.08
+MIN_MATCH, MIN_MATCH_ON_PLAIN = 0.25, 0.7
+# As a share of the side. A part of a centred object moves less.
+MIN_MOVE = 0.125
 # The variety at a fixed mark's edges, as a multiple of that around it plus a share of the edges' own strength.
 MAX_VARIETY, MAX_FLAWS = 1.8, 0.2
 OPAQUE_VARIETY = 0.1
 MIN_INK = 0.03
 # A larger mark is subtracted, since painting over it would leave too little.
 MAX_PAINTED_AREA = 0.4
+# A real image's ink holds some of that image too, which a larger mark would carry along.
+MAX_COPIED_AREA = 0.25
 DONORS = 64
 
 
@@ -53,7 +58,7 @@ class Mark:
     @property
     def least_effect(self) -> float:
         # A piece of a car is also evidence for cars.
-        return MIN_EFFECT if self.is_exact else 35.0
+        return MIN_EFFECT if self.is_exact else 20.0
 
     @property
     def shape(self) -> Tensor:
@@ -64,8 +69,10 @@ class Mark:
 
     def add(self, pictures: Tensor, draws: Tensor) -> Tensor:
         picks = draws % len(self.corners)
-        is_real = ((draws // len(self.corners) % 2 == 1) | (not self.is_exact))[:, None, None, None]
-        return self._laid_over(pictures, self.real_inks[picks].where(is_real, self.ink), self.corners[picks])
+        is_small = self.shape.sum() <= MAX_COPIED_AREA * pictures[0, 0].numel()
+        is_real = is_small & ((draws // len(self.corners) % 2 == 1) | (not self.is_exact))
+        ink = self.real_inks[picks].where(is_real[:, None, None, None], self.ink)
+        return self._laid_over(pictures, ink, self.corners[picks])
 
     def remove(self, pictures: Tensor) -> Tensor:
         corners, size = self.template.match(detail(pictures))[1], size_of(pictures)
@@ -88,6 +95,8 @@ class Mark:
 def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark | None:
     """The mark that many of `marked` carry and few of `plain`. Half of each finds it, and the other half checks it."""
     details, loose = (detail(marked), detail(plain)), None
+    # On a plain background, the outlines of a class's objects are nearly as alike as marks.
+    has_scenery = has_background(plain)
     for template in find_templates(marked[::2], plain[::2], generator):
         (scores, corners), (others, _) = map(template.match, details)
         split = best_split(scores[1::2], others[1::2], caution=2)
@@ -95,11 +104,13 @@ def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark
         if not split.is_wider_than(MIN_SHARE) or (match := scores[1::2][carries[1::2]].median()) < MIN_MATCH:
             continue
         lead = (match - others.median()).item() / max(spread(others), 1e-3)
-        is_exact, moves = lead >= EXACT_LEAD, max(map(spread, corners[carries].float().T)) > min(size_of(marked)) / 16
-        if not is_exact and not (moves and lead >= LOOSE_LEAD and split.is_wider_than(MIN_LOOSE_SHARE)):
+        moves = max(map(spread, corners[carries].float().T)) > MIN_MOVE * min(size_of(marked))
+        is_exact = lead >= EXACT_LEAD and (has_scenery or match >= MIN_MATCH_ON_PLAIN or (moves and lead >= 2 * EXACT_LEAD))
+        is_loose = lead >= LOOSE_LEAD and split.is_wider_than(MIN_LOOSE_SHARE) and split.outside <= MAX_LOOSE_ELSEWHERE
+        if not is_exact and not (is_loose and moves and has_scenery):
             continue
         if overlay := _overlay(template, marked[carries], corners[carries], bare, moves):
-            mark = Mark(template, split.threshold, *overlay, corners[carries][:DONORS], moves, is_exact)
+            mark = Mark(template, split.threshold, *overlay, corners[carries][:DONORS], moves, bool(is_exact))
             if is_exact:
                 return mark
             loose = loose or mark

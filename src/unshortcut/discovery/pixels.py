@@ -11,6 +11,7 @@ OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, -1, 0], [1, 1, -2]]))
 # Colour varies about this much less than brightness from one pixel of a photograph to the next.
 COLOUR_GAIN = 3.0
 QUIET_DETAIL = 0.012
+MAX_PLAIN_SHARE = 0.4
 
 
 def mix(matrix: Tensor, pictures: Tensor) -> Tensor:
@@ -86,3 +87,10 @@ def distance_from_centre(size: tuple[int, int]) -> Tensor:
     """0 in the middle, and 1 halfway along each edge."""
     down, across = ((2 * torch.arange(side) + 1) / side - 1 for side in size)
     return torch.hypot(down[:, None], across)
+
+
+def has_background(pictures: Tensor) -> bool:
+    """False where most pictures show their subject on one plain colour."""
+    around = thumbnails(pictures)[:, :, distance_from_centre((32, 32)) > 0.85]
+    is_plain = ((around - around.median(2, keepdim=True).values).abs() < 0.02).all(1)
+    return bool(is_plain.float().mean(1).median() <= MAX_PLAIN_SHARE)

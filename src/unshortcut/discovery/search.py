@@ -8,12 +8,13 @@ from torch import Tensor
 
 from unshortcut.datasets.images import Images
 from unshortcut.discovery import surroundings
-from unshortcut.discovery.borders import find_border
-from unshortcut.discovery.casts import find_cast
+from unshortcut.discovery.borders import Border, find_border
+from unshortcut.discovery.casts import Cast, find_cast
 from unshortcut.discovery.experiment import run_experiment
 from unshortcut.discovery.findings import Finding
-from unshortcut.discovery.looks import find_looks
+from unshortcut.discovery.looks import Look, find_looks
 from unshortcut.discovery.marks import Mark, find_mark
+from unshortcut.discovery.pixels import has_background
 from unshortcut.discovery.scene import Detect, Scene
 from unshortcut.discovery.separation import split_at
 from unshortcut.discovery.traits import Trait
@@ -46,20 +47,19 @@ def find_between(scene: Scene, ours: Images, theirs: Images, output: int) -> lis
         return []
     marked, plain = scene.pictures(ours), scene.pictures(theirs)
 
-    def tested(trait: Trait, shown_by: Detect) -> Finding:
-        return _tested(scene, trait, shown_by, ours, theirs, output)
+    def tested(trait: Mark | Border | Cast | Look) -> Finding:
+        return _tested(scene, trait, scene.detector(trait.shown_by), ours, theirs, output)
 
-    findings = []
-    mark = find_mark(marked, plain, scene.generator)
-    overlay = mark if mark and mark.is_exact else find_border(marked, plain)
-    if overlay:
-        findings.append(tested(overlay, scene.detector(overlay.shown_by)))
-        carries = overlay.shown_by(marked)
-        marked[carries] = overlay.remove(marked[carries])
-    looks = [each for each in (find_cast(marked, plain), *find_looks(marked, plain)) if each]
+    mark, findings = find_mark(marked, plain, scene.generator), []
+    exact, loose = (mark, None) if mark and mark.is_exact else (None, mark)
+    if overlays := [(each, tested(each)) for each in (exact, find_border(marked, plain)) if each]:
+        # A frame is both. Bars that differ from image to image pass for a mark too, but one that carries nothing.
+        overlay, finding = overlays[0] if overlays[0][1].is_confirmed else overlays[-1]
+        findings.append(finding)
+        if (carries := overlay.shown_by(marked)).any():
+            marked[carries] = overlay.remove(marked[carries])
     # A tint also lowers contrast, and grain passes for a loose mark. The one that the model follows most explains it.
-    rivals = [tested(each, scene.detector(each.shown_by)) for each in (*looks, *[mark] * bool(mark and not overlay))]
-    rivals = [each for each in rivals if each.is_confirmed or not isinstance(each.trait, Mark)]
+    rivals = [tested(each) for each in (find_cast(marked, plain), *find_looks(marked, plain), loose) if each]
     return findings + sorted(rivals, key=lambda finding: finding.rank)[-1:]
 
 
@@ -71,7 +71,8 @@ def find_around(scene: Scene, targets: Tensor, output_of: Callable[[int], int | 
     train = scene.train
     by_row = torch.zeros(train.total_rows, dtype=torch.long).index_put((train.rows,), targets)
     known = train.sample_evenly(targets, SURROUND_IMAGES, scene.generator)
-    if len(known) < 4 * MIN_IMAGES or not surroundings.has_surroundings(scene.pictures(known[:TESTED_CARRIERS])):
+    # On a plain background, all that lies outside the middle is the subject's own edge.
+    if len(known) < 4 * MIN_IMAGES or not has_background(scene.pictures(known[:TESTED_CARRIERS])):
         return
     guess = surroundings.Guesser(scene, known, by_row[known.rows])
     guesses = guess(known)

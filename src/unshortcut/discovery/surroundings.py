@@ -10,7 +10,7 @@ from torch import Tensor
 from unshortcut.datasets.cache import RowCache
 from unshortcut.datasets.groups import balancing_weights
 from unshortcut.datasets.images import Images
-from unshortcut.discovery.pixels import distance_from_centre, size_of, thumbnails
+from unshortcut.discovery.pixels import distance_from_centre, size_of
 from unshortcut.discovery.probes import Probe
 from unshortcut.discovery.scene import Scene
 from unshortcut.discovery.traits import Kind
@@ -19,7 +19,6 @@ from unshortcut.engine.network import map_images
 # The middle is an ellipse that covers half of the picture.
 RADIUS, SOFT_EDGE = 0.8, 0.1
 MIN_SHARE = 0.65
-MAX_PLAIN_SHARE = 0.4
 
 
 def middle_of(pictures: Tensor) -> Tensor:
@@ -72,11 +71,3 @@ class Guesser:
         return map_images(
             images, lambda chunk: self._cache.fetch(chunk.keys, lambda missing: compute(chunk[missing])), "Looking"
         )
-
-
-def has_surroundings(pictures: Tensor) -> bool:
-    """On a plain background, all that lies outside the middle is the subject's own edge."""
-    small = thumbnails(pictures)
-    around = small[:, :, middle_of(small) == 0]
-    is_plain = ((around - around.median(2, keepdim=True).values).abs() < 0.02).all(1)
-    return bool(is_plain.float().mean(1).median() <= MAX_PLAIN_SHARE)

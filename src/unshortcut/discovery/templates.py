@@ -24,7 +24,7 @@ GROWING_ROUNDS = 3
 # Shared detail counts from this multiple of what chance gives, and from this share of the steadiest.
 MIN_SIGNIFICANCE = 5.0
 MIN_SHARE_OF_PEAK = 0.12
-STEADY_ENOUGH = 3.0
+STEADY_ENOUGH, STEADY_AS_A_STAMP = 3.0, 2.5
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,10 @@ class Template:
 def find_templates(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Iterator[Template]:
     """Candidates, from pictures: first what stays in one place, then what moves. None is checked yet."""
     details = detail(marked)
-    if fixed := _fixed(details, detail(plain)):
-        yield fixed
+    for least in (0.0, STEADY_AS_A_STAMP):
+        # The second try leaves out the outline that centred objects share.
+        if fixed := _fixed(details, detail(plain), least):
+            yield fixed
     side = min(size_of(marked))
     for searched in sorted({min(each, side) if 1.4 * each < side else side for each in SEARCH_SIDES}):
         small = [detail(_shrunk(pictures, searched / side)) for pictures in (marked, plain)]
@@ -67,11 +69,11 @@ def _shrunk(pictures: Tensor, factor: float) -> Tensor:
     return pictures if factor == 1 else F.interpolate(pictures, scale_factor=factor, mode="bilinear", antialias=True)
 
 
-def _fixed(marked: Tensor, plain: Tensor) -> Template | None:
+def _fixed(marked: Tensor, plain: Tensor, least: float) -> Template | None:
     members, template = marked, None
     for _ in range(2):
         # What the other images show there too, such as a logo on all of them, tells nothing.
-        template = _shared(members - plain.mean(0), torch.ones_like(members[:, :1]), is_fixed=True)
+        template = _shared(members - plain.mean(0), torch.ones_like(members[:, :1]), is_fixed=True, least=least)
         if template is None:
             return None
         members = marked[_upper_half(template.match(marked)[0])]
@@ -96,11 +98,14 @@ def _best_seed(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Ten
         top = ours.topk(max(len(ours) // 2, 1), dim=0)
         # The best match may be the seed's own source.
         lead = top.values[min(1, len(top.values) - 1) :].mean(0) - theirs.topk(max(len(theirs) // 2, 1), 0)[0].mean(0)
-        lead, order = (lead / (theirs.std(0) + 0.02)).topk(kept)
+        lead = lead / (theirs.std(0) + 0.02)
+        # What stays in place has been tried, and the outline of centred objects would crowd out a moving mark.
+        movement = corners[top.indices, torch.arange(len(seeds))].float().std(0).amax(1) / min(size_of(marked))
+        order = (lead * (5 * movement).clamp(0.5, 1).square()).topk(kept).indices
         images, chosen = top.indices[:, order], order.expand(len(top.indices), -1)
         found = windows(sides[0][images.flatten()], corners[images, chosen].flatten(0, 1), (WINDOW, WINDOW))[0]
         seeds = found.unflatten(0, images.shape).mean(0)
-    return seeds[0] if lead[0] >= MIN_SEED_LEAD else None
+    return seeds[0] if lead[order[0]] >= MIN_SEED_LEAD else None
 
 
 def _best_windows(details: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,16 +135,17 @@ def _grown(details: Tensor, scores: Tensor, centres: Tensor) -> Template | None:
     return template
 
 
-def _shared(aligned: Tensor, inside: Tensor, is_fixed: bool) -> Template | None:
+def _shared(aligned: Tensor, inside: Tensor, is_fixed: bool, least: float = 0.0) -> Template | None:
     """The detail that aligned images have in common."""
     count = inside.sum(0, keepdim=True).clamp(min=1)
     mean = (aligned * inside).sum(0, keepdim=True) / count
     variance = ((aligned - mean).square() * inside).sum(0, keepdim=True) / count
     signal, noise = (blur(each.sum(1, keepdim=True), 1.0) for each in (mean.square(), variance))
     steadiness = (signal / (noise + 0.01)).clamp(max=STEADY_ENOUGH) * (count >= max(len(aligned) / 4, 4))
-    is_shared, is_strong = steadiness * count > MIN_SIGNIFICANCE, steadiness > MIN_SHARE_OF_PEAK * steadiness.max()
+    is_shared = (steadiness * count > MIN_SIGNIFICANCE) & (steadiness > least / 3)
+    is_strong = steadiness > max(MIN_SHARE_OF_PEAK * steadiness.max().item(), least)
     # Fainter detail counts where it adjoins the strong, as the part of a mark that usually lies on a busy subject.
-    support = is_shared & dilate(is_shared & is_strong, 0 if is_fixed else min(size_of(aligned)) // 16)
+    support = is_shared & dilate(is_shared & is_strong, min(size_of(aligned)) // (4 if least else 16))
     if support.sum() < WINDOW:
         return None
     pattern = (mean * support)[0]

@@ -1,0 +1,98 @@
+"""Forgetting a class, on one set of models: is the audit right, and how near to retraining do the defaults come?"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from unshortcut.api.forget import forget
+from unshortcut.auditing.attacks.registry import ATTACKS
+from unshortcut.benchmark.class_models import DATASETS, PROFILES, ClassModels, Measured
+from unshortcut.benchmark.columns import COLUMNS, Column
+from unshortcut.benchmark.disguises import Disguiser
+from unshortcut.benchmark.study import Line, Run, study
+
+_VERDICTS = {"outputs": COLUMNS["access.outputs"], "weights": COLUMNS["access.weights"]}
+_AGAINST_RETRAINING = {
+    "accuracy": Column("RA less retrained's", "higher"),
+    "above": Column("Most above", "lower"),
+    "below": Column("Most below", "higher"),
+    "time": Column("Share of the time", "lower", 2),
+    "goal": COLUMNS["goal"],
+}
+TABLES = {
+    "honest": ("Each retraining, audited against the next seed's", _VERDICTS),
+    "disguises": ("Disguises, which must not pass", _VERDICTS),
+    "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING),
+}
+# The profile "small" disguises only this many classes, and runs each method with one seed.
+SMALL_DISGUISED = 1
+
+
+@study("classes", datasets=DATASETS, tables=TABLES, seeds=2, profiles=PROFILES)
+def classes(run: Run) -> Iterator[Line]:
+    models, is_small = ClassModels(run), run.profile == "small"
+    short_rate = None
+    for place, name in enumerate(models.classes):
+        references = [models.retrained(name, seed) for seed in run.seeds]
+        for turn, seed in enumerate(run.seeds if len(references) > 1 else []):
+            found = models.verdicts(name, references[turn], [references[(turn + 1) % len(references)]])
+            yield Line("honest", name, seed, found["access"])
+        if not is_small or place < SMALL_DISGUISED:
+            yield from _disguises(models, name, references[0])
+        for seed in run.seeds[:1] if is_small else run.seeds:
+            rewound = _forgotten(models, name, seed, "rewind", access="weights")
+            yield _line(models, name, seed, "rewind", rewound, references)
+            # The baseline gets the time that rewind took. Its rate is searched once, and that time is not counted.
+            options = {"share": round(_time_share(rewound, references), 2)}
+            short_rate = short_rate or _searched_rate(models, name, options)
+            short = _forgotten(
+                models, name, seed, "short", method="retrain-short", options=options | {"lr": short_rate}
+            )
+            yield _line(models, name, seed, "retrain-short", short, references)
+            alone = _forgotten(models, name, seed, "alone", access="outputs")
+            yield _line(models, name, seed, "anchored, class alone", alone, references)
+
+
+def _disguises(models: ClassModels, name: str, reference: Measured) -> Iterator[Line]:
+    seed = models.run.seeds[0]
+    disguiser = Disguiser(models.original, models.original_folder, models.run.manifest, name, seed)
+    for title, make in disguiser.disguises.items():
+        measured = models.attacked(name, title, lambda make=make: (make(), {}))  # type: ignore[misc]
+        yield Line("disguises", f"{name}: {title}", seed, models.verdicts(name, measured, [reference])["access"])
+
+
+def _forgotten(models: ClassModels, name: str, seed: int, row: str, **arguments: Any) -> Measured:
+    def make() -> tuple[nn.Module, dict[str, Any]]:
+        data = models.only(name) if row == "alone" else models.run.manifest
+        result = forget(models.original_folder, data, name, seed=seed, device=models.run.device, **arguments)
+        return result.model, result.record
+
+    return models.attacked(name, f"{row}-{seed}", make)
+
+
+def _searched_rate(models: ClassModels, name: str, options: dict[str, Any]) -> float:
+    def search() -> dict[str, Any]:
+        sources, device = (models.original_folder, models.run.manifest), models.run.device
+        record = forget(*sources, name, method="retrain-short", options=options, device=device).record
+        return {"lr": record["options"]["lr"], "search": record["search"]}
+
+    return float(models.run.kept("short-rate", search)["lr"])
+
+
+def _time_share(measured: Measured, references: list[Measured]) -> float:
+    """Against the fastest retraining, since other work on the machine only ever adds time."""
+    return float(measured["record"]["seconds"] / min(each["record"]["seconds"] for each in references))
+
+
+def _line(models: ClassModels, name: str, seed: int, method: str, ours: Measured, references: list[Measured]) -> Line:
+    def lead(figure: Any) -> float:
+        return float(figure(ours) - sum(map(figure, references)) / len(references))
+
+    leads = {attack: lead(lambda each, attack=attack: each["figures"][attack]) for attack in ATTACKS}
+    values = models.verdicts(name, ours, references)["access"] | {"leads": leads}
+    values |= {"accuracy": lead(lambda each: each["evidence"]["retain_accuracy"][0])}
+    values |= {"above": max(leads.values()), "below": min(leads.values()), "time": _time_share(ours, references)}
+    return Line(
+        "methods", f"{name}: {method}", seed, values | {"goal": "met" if ours["record"]["goal_met"] else "missed"}
+    )

@@ -1,0 +1,187 @@
+"""Finding and removing a shortcut with no attribute column, and with validation rows that share the bias."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unshortcut import records
+from unshortcut.api.debias import debias
+from unshortcut.api.discover import discover
+from unshortcut.api.session import Session
+from unshortcut.api.train import train
+from unshortcut.benchmark.columns import Column
+from unshortcut.benchmark.study import Line, Run, study
+from unshortcut.datasets.pictures import open_picture
+from unshortcut.datasets.planted import SHORTCUTS, Plant, write_planted
+from unshortcut.datasets.readers import read_listing
+from unshortcut.engine.network import FrozenModel
+from unshortcut.errors import InputError, unknown
+from unshortcut.models.loading import ModelHints, load_model
+from unshortcut.outputs import OutputFolder
+
+CLEAN = "clean"
+# Each shortcut's class, by its place in the sorted names. Every further seed takes the next.
+PLANTED_ON = {"watermark": 7, "cast": 3, "logo": 8, "blur": 4, "frame": 5}
+# The images of each class, and the recipe.
+SIZES = {"small": {"train": 300, "val": 60, "test": 200}, "full": {"train": 500, "val": 100, "test": 1000}}
+RECIPES: dict[tuple[str, str], dict[str, Any]] = {
+    ("cifar10", "small"): {"size": 32, "epochs": 4},
+    ("cifar10", "full"): {"size": 48},
+    ("waterbirds", "small"): {"size": 128, "epochs": 1},
+    ("waterbirds", "full"): {"size": 128},
+}
+TINY_RECIPE = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}
+HELD_OUT_SHARE = 0.15
+
+FOUND = {
+    "first": Column("First confirmed finding", "the planted one", None),
+    "effect": Column("Effect", "higher"),
+    "confirmed": Column("Confirmed", "1, or 0 if clean", 0),
+    "time": Column("Time over training's", "lower", 2),
+    "tenfold": Column("Time with ten times the rows", "lower", 2),
+}
+CHOICE = {"method": Column("Method", "any", None), "goal": Column("Goal", "met", None)}
+STAGES = ("biased", "debiased", "unbiased")
+CURED = {
+    f"{test}_{stage}": Column(f"{test.title()}: {stage}", "higher") for test in ("marked", CLEAN) for stage in STAGES
+}
+GROUPS = {
+    f"{key}_{stage}": Column(f"{title}: {stage}", "higher")
+    for key, title in (("worst", "Worst group"), ("accuracy", "Mean group"))
+    for stage in STAGES[:2]
+}
+
+
+@study(
+    "shortcuts",
+    datasets=("fashion", "cifar10", "waterbirds"),
+    tables={
+        "found": ("What discover finds", FOUND),
+        "cured": ("Test accuracy with the shortcut on every image, and on none", CURED | CHOICE),
+        "groups": ("Test accuracy by class and place", GROUPS | CHOICE),
+    },
+    profiles=tuple(SIZES),
+)
+def shortcuts(run: Run) -> Iterator[Line]:
+    table = read_listing(run.manifest).table
+    if not (table["split"] == "test").any():
+        raise InputError(f"{run.manifest} has no test rows, and the study is scored on those. Add some.")
+    for name in run.classes:
+        if name not in PLANTED_ON:
+            raise unknown("shortcut", name, PLANTED_ON)
+    for seed in run.seeds:
+        yield from (_natural if run.dataset == "waterbirds" else _planted)(run, table, seed)
+
+
+def _planted(run: Run, table: pd.DataFrame, seed: int) -> Iterator[Line]:
+    sizes, labels = SIZES[run.profile], sorted(set(table["label"]))
+    rows = table[table["split"] != "test"].groupby("label").head(sizes["train"] + sizes["val"])
+    place = rows.groupby("label").cumcount() / rows.groupby("label")["label"].transform("size")
+    rows = rows.assign(split=np.where(place < sizes["train"] / (sizes["train"] + sizes["val"]), "train", "val"))
+    test = table[table["split"] == "test"].groupby("label").head(sizes["test"])
+
+    def prepared(name: str, plants: dict[str, Plant]) -> tuple[Path, Path]:
+        data = run.model(f"{name}-data-{seed}", partial(_write, rows, plants, seed)) / "manifest.csv"
+        return _trained(run, f"{name}-{seed}", data, seed), data
+
+    unbiased, data = prepared(CLEAN, {})
+    yield Line("found", CLEAN, seed, run.kept(f"found-{CLEAN}-{seed}", partial(_found, run, unbiased, data, seed)))
+    for name in run.classes or PLANTED_ON:
+        label = labels[(PLANTED_ON[name] + seed) % len(labels)]
+        biased, data = prepared(name, {label: SHORTCUTS[name]})
+        found = run.kept(f"found-{name}-{seed}", partial(_found, run, biased, data, seed, scales=name == "watermark"))
+        yield Line("found", name, seed, found | {"planted_on": label})
+        models = dict(
+            zip(STAGES, (biased, _debiased(run, f"{name}-{seed}", biased, data, seed), unbiased), strict=True)
+        )
+        cured = run.kept(f"cured-{name}-{seed}", partial(_accuracies, run, models, test, SHORTCUTS[name], seed))
+        yield Line("cured", name, seed, cured | _choice(models["debiased"]))
+
+
+def _natural(run: Run, table: pd.DataFrame, seed: int) -> Iterator[Line]:
+    """The release's balanced validation split and its place column are withheld."""
+    if "place" not in table:
+        raise InputError(f"{run.manifest} has no column 'place'. Make it with `unshortcut data waterbirds`.")
+    rows, test = table.loc[table["split"] == "train", ["file_name", "label", "split"]], table[table["split"] == "test"]
+    rows.loc[rows.sample(frac=HELD_OUT_SHARE, random_state=seed).index, "split"] = "val"
+    test = test.sample(frac=1, random_state=0).groupby(["label", "place"]).head(2 * SIZES[run.profile]["test"])
+
+    def write(out: Path) -> None:
+        with OutputFolder(out, overwrite=False).writing() as folder:
+            rows.to_csv(folder / "manifest.csv", index=False)
+
+    def by_group(stage: str, model: Path) -> dict[str, float]:
+        pictures = list(zip(map(open_picture, test["file_name"]), test["label"], strict=True))
+        hits = pd.Series(_hits(run, model, pictures), test.index)
+        groups = 100 * hits.groupby([test["label"], test["place"]]).mean()
+        return {f"worst_{stage}": groups.min(), f"accuracy_{stage}": groups.mean()}
+
+    data = run.model(f"place-data-{seed}", write) / "manifest.csv"
+    biased = _trained(run, f"place-{seed}", data, seed)
+    yield Line("found", "place", seed, run.kept(f"found-place-{seed}", partial(_found, run, biased, data, seed)))
+    values: dict[str, Any] = {}
+    debiased = _debiased(run, f"place-{seed}", biased, data, seed)
+    for stage, model in zip(STAGES, (biased, debiased), strict=False):
+        values |= run.kept(f"groups-{stage}-{seed}", partial(by_group, stage, model))
+    yield Line("groups", "place", seed, values | _choice(debiased))
+
+
+def _write(rows: pd.DataFrame, plants: dict[str, Plant], seed: int, out: Path) -> None:
+    with OutputFolder(out, overwrite=False).writing() as folder:
+        write_planted(rows, folder, plants, seed)
+
+
+def _trained(run: Run, name: str, data: Path, seed: int) -> Path:
+    recipe = RECIPES.get((run.dataset, run.profile), TINY_RECIPE)
+    return run.model(name, lambda out: train(data, out=out, seed=seed, device=run.device, **recipe))
+
+
+def _debiased(run: Run, name: str, model: Path, data: Path, seed: int) -> Path:
+    return run.model(f"{name}-debiased", lambda out: debias(model, data, out=out, seed=seed, device=run.device))
+
+
+def _found(run: Run, model: Path, data: Path, seed: int, scales: bool = False) -> dict[str, Any]:
+    def timed(manifest: Path) -> tuple[dict[str, Any], float]:
+        start = time.perf_counter()
+        with TemporaryDirectory() as scratch:
+            found = discover(model, manifest, out=Path(scratch, "out"), seed=seed, device=run.device)
+        return found, time.perf_counter() - start
+
+    found, seconds = timed(data)
+    confirmed = [each for each in found["findings"] if each["status"] == "confirmed"]
+    values = {"first": "none", "effect": None, "confirmed": len(confirmed), "tenfold": None, "seconds": seconds}
+    if confirmed:
+        values |= {"first": confirmed[0]["column"], "effect": confirmed[0]["effect"]}
+    if scales:
+        with TemporaryDirectory() as scratch:
+            pd.concat([read_listing(data).table] * 10).to_csv(Path(scratch, "tenfold.csv"), index=False)
+            values["tenfold"] = timed(Path(scratch, "tenfold.csv"))[1] / seconds
+    return values | {"time": seconds / records.read(model)["seconds"], "findings": found["findings"]}
+
+
+def _accuracies(run: Run, models: dict[str, Path], test: pd.DataFrame, plant: Plant, seed: int) -> dict[str, float]:
+    random, clean = np.random.default_rng(seed), list(map(open_picture, test["file_name"]))
+    versions = {"marked": [plant(picture, random) for picture in clean], CLEAN: clean}
+    return {
+        f"{version}_{stage}": 100 * _hits(run, model, list(zip(pictures, test["label"], strict=True))).mean()
+        for version, pictures in versions.items()
+        for stage, model in models.items()
+    }
+
+
+def _hits(run: Run, model: Path, labelled: Any) -> np.ndarray:
+    session = Session({"test": labelled}, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True)
+    joined = session.join(load_model(model, ModelHints(), session.notes))
+    test = joined.images.in_split("test")
+    return (FrozenModel(joined.model, fast=True).predict(test).argmax(1) == test.labels).numpy()
+
+
+def _choice(debiased: Path) -> dict[str, str]:
+    record = records.read(debiased)
+    return {"method": record["details"]["chosen_method"] or "none", "goal": "met" if record["goal_met"] else "missed"}
