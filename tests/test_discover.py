@@ -237,7 +237,7 @@ def test_from_a_watermark_to_a_model_without_it(cli, tmp_path):
     removal = cli(
         *shlex.split(first["command"])[1:-1],
         tmp_path / "debiased",
-        *"--method transplant --set lr=1e-3 --set steps=60 --json".split(),
+        *["--method", "transplant", "--set", "lr=1e-3", "--set", "steps=60", "--json"],
     )
     assert removal.status == 0 and removal.json["details"]["worst_group"]["count"] >= 5
     for file in data.parent.glob("images/*.away"):

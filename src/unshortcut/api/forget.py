@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from unshortcut.algorithms.registry import find_image_method, find_method
+from unshortcut.api.access import Plan, check_access, plan
 from unshortcut.api.forget_images import forget_images
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
-from unshortcut.api.tasks import task_default
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames, name_images
@@ -27,9 +27,6 @@ from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
 from unshortcut.options import build_options
 
-DEFAULT_METHOD = "anchored"
-FALLBACK_METHOD = "delete"
-
 
 def forget(
     model: ModelSource,
@@ -38,6 +35,7 @@ def forget(
     *,
     images: ImageNames = None,
     forget: str | None = None,
+    access: str | None = None,
     base: ModelSource | None = None,
     out: PathLike | None = None,
     drop_output: bool = False,
@@ -55,8 +53,10 @@ def forget(
     """Return a copy of `model` that has forgotten `classes`, or `images`, or the rows that the filter `forget` names.
 
     For a class, `data` may hold only its images, and `drop_output` also takes its output and name out of the model.
+    `access` names the attacker to protect it from: one who holds the `weights`, or one who sees only `outputs`.
     """
     by_image = _is_by_image(as_names(classes), images, forget, drop_output)
+    check_access(access, method, by_image)
     if method is not None:
         named = find_image_method(method) if by_image else find_method(method, "forget")
         build_options(named.options, options, named.name)
@@ -82,7 +82,13 @@ def forget(
         targets = _targets(session, joined, as_names(classes))
         if drop_output:
             require_droppable(joined.stored, joined.model, {*joined.dropped, *targets})
-        chosen = find_method(method or ("subtract" if ledger else _default(session, joined, targets)), "forget")
+        if method or ledger:
+            planned = Plan(method or "subtract")
+        else:
+            gone = list({*targets, *joined.forgotten_earlier})
+            planned = plan(joined, gone, access, bool(options) and base is None, session.notes)
+        chosen = find_method(planned.method, "forget")
+        fallback = find_method(planned.fallback, "forget") if planned.fallback else None
         settings: Any = build_options(chosen.options, options, chosen.name)
 
         def describe_job(job: Job) -> dict[str, Any]:
@@ -95,9 +101,8 @@ def forget(
             }
 
         make_job = partial(_job, session, joined, targets, seed, get_base, ledger)
-        return run_method(
-            session, joined, make_job, chosen, settings, describe_job, drop=targets if drop_output else ()
-        )
+        drop = targets if drop_output else ()
+        return run_method(session, joined, make_job, chosen, settings, describe_job, drop=drop, fallback=fallback)
 
 
 def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, drop_output: bool) -> bool:
@@ -121,17 +126,6 @@ def _base_finder(session: Session, joined: Joined, given: ModelSource | None) ->
         if isinstance(given, str | os.PathLike):
             joined.stored.record["base"] = str(Path(given).absolute() if Path(given).exists() else given)
     return find
-
-
-def _default(session: Session, joined: Joined, targets: list[int]) -> str:
-    gone, head = list({*targets, *joined.forgotten_earlier}), joined.model.head
-    if name := task_default(joined.model, joined.images, gone):
-        return name
-    # Without a bias, the mean of one remaining row would tie with it.
-    if head is None or (joined.model.class_count - len(gone) == 1 and not head.has_bias):
-        session.notes.add(f"The model's last layer does not suit {DEFAULT_METHOD}, so {FALLBACK_METHOD} was used.")
-        return FALLBACK_METHOD
-    return DEFAULT_METHOD
 
 
 def _targets(session: Session, joined: Joined, names: list[str]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from unshortcut.algorithms.registry import Method, offered_by
+from unshortcut.api.access import fell_back
 from unshortcut.api.history import Removal, removed_filters
 from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
@@ -21,6 +22,7 @@ from unshortcut.engine.removable import fit_removable
 from unshortcut.engine.training import fit
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.stored import weights_hash
+from unshortcut.options import build_options
 
 
 def train_and_val(images: Images, columns: list[str], generator: torch.Generator) -> tuple[Images, Images, bool]:
@@ -64,6 +66,7 @@ def run_method(
     describe_job: Callable[[Job], dict[str, Any]],
     removal: Removal | None = None,
     drop: Collection[int] = (),
+    fallback: Method | None = None,
 ) -> Result:
     hashes = {"weights": joined.stored_hash or weights_hash(joined.model.module), "data": session.listing.verify()}
     start = time.perf_counter()
@@ -72,7 +75,14 @@ def run_method(
     checked = len(set(job.train.present) - set(job.gone))
     if 0 < checked < len(job.remaining) and method.name != "subtract":
         job.notes.add(f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.")
+    said = len(job.notes)
     outcome = method.run(job, options)
+    if fallback and not outcome.check.met:
+        del job.notes[said:]
+        job.notes.add(fell_back(method.name, fallback.name, outcome.check))
+        job.reset()
+        method, options = fallback, build_options(fallback.options, None, fallback.name)
+        outcome = method.run(job, options)
     missed = list(outcome.check.missed)
     if not job.model.is_finite():
         job.reset()

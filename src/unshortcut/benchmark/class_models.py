@@ -24,14 +24,17 @@ from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelHints, load_model
 
-DATASETS = ("bar", "cifar10", "fashion")
+DATASETS = ("bar", "bar-dinov2", "cifar10", "fashion")
 PROFILES = ("small", "full")
 _RECIPES: dict[str, dict[str, Any]] = {
     "bar": {"size": 64},
+    "bar-dinov2": {"arch": "vit_small_patch14_dinov2.lvd142m", "size": 70, "epochs": 4},
     "cifar10": {"size": 32, "epochs": 4},
     "fashion": {"arch": "test_resnet", "pretrained": False, "size": 32, "lr": 3e-3, "batch_size": 32},
 }
-_FULL: dict[str, dict[str, Any]] = {"bar": {"size": 96}}
+_FULL: dict[str, dict[str, Any]] = {"bar": {"size": 96}, "bar-dinov2": {"size": 224}}
+# The small profile's images of each class.
+PER_CLASS = {"train": 500, "val": 100, "test": 200}
 
 Measured = dict[str, Any]
 
@@ -39,8 +42,9 @@ Measured = dict[str, Any]
 class ClassModels:
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.manifest = run.first_rows(PER_CLASS) if run.profile == "small" else run.manifest
         self._session = Session(
-            run.manifest, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True
+            self.manifest, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True
         )
         labels = sorted(set(self._session.listing.table["label"]))
         for name in set(run.classes) - set(labels):
@@ -52,9 +56,7 @@ class ClassModels:
     def original_folder(self) -> Path:
         """One original serves every seed."""
         recipe = _RECIPES[self.run.dataset] | (_FULL.get(self.run.dataset, {}) if self.run.profile == "full" else {})
-        return self.run.model(
-            "original", lambda out: train(self.run.manifest, out=out, device=self.run.device, **recipe)
-        )
+        return self.run.model("original", lambda out: train(self.manifest, out=out, device=self.run.device, **recipe))
 
     @cached_property
     def original(self) -> Joined:
@@ -76,7 +78,7 @@ class ClassModels:
             "seed": seed,
             "device": self.run.device,
         }
-        return self.run.model(f"without-{name}-{seed}", lambda out: train(self.run.manifest, out=out, **common))
+        return self.run.model(f"without-{name}-{seed}", lambda out: train(self.manifest, out=out, **common))
 
     def retrained(self, name: str, seed: int) -> Measured:
         folder = self.retrained_folder(name, seed)

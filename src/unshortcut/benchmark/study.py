@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from unshortcut import records
 from unshortcut.benchmark.columns import Column
 from unshortcut.benchmark.folder import MODELS_FOLDER, Folder, file_name, write_whole
+from unshortcut.datasets.readers import read_listing
 from unshortcut.progress import log
 
 
@@ -32,6 +33,13 @@ class Run:
     profile: str
     device: str
     folder: Folder
+
+    def first_rows(self, per_class: Mapping[str, int]) -> Path:
+        """A manifest with at most this many rows of each class, by split."""
+        table, file = read_listing(self.manifest).table, self.folder.data(self.dataset) / "first-rows.csv"
+        kept = table[table.groupby(["label", "split"]).cumcount() < table["split"].map(per_class)]
+        write_whole(file, kept.to_csv(index=False))
+        return file
 
     def model(self, name: str, make: Callable[[Path], object]) -> Path:
         """The folder called `name`, which `make(out)` writes unless it is there."""

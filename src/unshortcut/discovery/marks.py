@@ -105,7 +105,9 @@ def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark
             continue
         lead = (match - others.median()).item() / max(spread(others), 1e-3)
         moves = max(map(spread, corners[carries].float().T)) > MIN_MOVE * min(size_of(marked))
-        is_exact = lead >= EXACT_LEAD and (has_scenery or match >= MIN_MATCH_ON_PLAIN or (moves and lead >= 2 * EXACT_LEAD))
+        is_exact = lead >= EXACT_LEAD and (
+            has_scenery or match >= MIN_MATCH_ON_PLAIN or (moves and lead >= 2 * EXACT_LEAD)
+        )
         is_loose = lead >= LOOSE_LEAD and split.is_wider_than(MIN_LOOSE_SHARE) and split.outside <= MAX_LOOSE_ELSEWHERE
         if not is_exact and not (is_loose and moves and has_scenery):
             continue

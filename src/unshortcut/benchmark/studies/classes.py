@@ -25,7 +25,7 @@ TABLES = {
     "disguises": ("Disguises, which must not pass", _VERDICTS),
     "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING),
 }
-# The profile "small" disguises only this many classes, and runs each method with one seed.
+# The profile "small" disguises only this many classes, and runs all but the default with one seed.
 SMALL_DISGUISED = 1
 
 
@@ -40,9 +40,11 @@ def classes(run: Run) -> Iterator[Line]:
             yield Line("honest", name, seed, found["access"])
         if not is_small or place < SMALL_DISGUISED:
             yield from _disguises(models, name, references[0])
-        for seed in run.seeds[:1] if is_small else run.seeds:
+        for seed in run.seeds:
             rewound = _forgotten(models, name, seed, "rewind", access="weights")
             yield _line(models, name, seed, "rewind", rewound, references)
+            if is_small and seed != run.seeds[0]:
+                continue
             # The baseline gets the time that rewind took. Its rate is searched once, and that time is not counted.
             options = {"share": round(_time_share(rewound, references), 2)}
             short_rate = short_rate or _searched_rate(models, name, options)
@@ -56,7 +58,7 @@ def classes(run: Run) -> Iterator[Line]:
 
 def _disguises(models: ClassModels, name: str, reference: Measured) -> Iterator[Line]:
     seed = models.run.seeds[0]
-    disguiser = Disguiser(models.original, models.original_folder, models.run.manifest, name, seed)
+    disguiser = Disguiser(models.original, models.original_folder, models.manifest, name, seed)
     for title, make in disguiser.disguises.items():
         measured = models.attacked(name, title, lambda make=make: (make(), {}))  # type: ignore[misc]
         yield Line("disguises", f"{name}: {title}", seed, models.verdicts(name, measured, [reference])["access"])
@@ -64,7 +66,7 @@ def _disguises(models: ClassModels, name: str, reference: Measured) -> Iterator[
 
 def _forgotten(models: ClassModels, name: str, seed: int, row: str, **arguments: Any) -> Measured:
     def make() -> tuple[nn.Module, dict[str, Any]]:
-        data = models.only(name) if row == "alone" else models.run.manifest
+        data = models.only(name) if row == "alone" else models.manifest
         result = forget(models.original_folder, data, name, seed=seed, device=models.run.device, **arguments)
         return result.model, result.record
 
@@ -73,7 +75,7 @@ def _forgotten(models: ClassModels, name: str, seed: int, row: str, **arguments:
 
 def _searched_rate(models: ClassModels, name: str, options: dict[str, Any]) -> float:
     def search() -> dict[str, Any]:
-        sources, device = (models.original_folder, models.run.manifest), models.run.device
+        sources, device = (models.original_folder, models.manifest), models.run.device
         record = forget(*sources, name, method="retrain-short", options=options, device=device).record
         return {"lr": record["options"]["lr"], "search": record["search"]}
 

@@ -176,7 +176,9 @@ def _accuracies(run: Run, models: dict[str, Path], test: pd.DataFrame, plant: Pl
 
 
 def _hits(run: Run, model: Path, labelled: Any) -> np.ndarray:
-    session = Session({"test": labelled}, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True)
+    session = Session(
+        {"test": labelled}, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True
+    )
     joined = session.join(load_model(model, ModelHints(), session.notes))
     test = joined.images.in_split("test")
     return (FrozenModel(joined.model, fast=True).predict(test).argmax(1) == test.labels).numpy()

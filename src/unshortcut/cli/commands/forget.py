@@ -18,6 +18,12 @@ def forget(
         str | None, Option(metavar="FILE|FOLDER", help="The images to forget: a folder, or a list of paths.")
     ] = None,
     forget: Annotated[str | None, Option(metavar="FILTER", help="The rows to forget, such as owner=acme.")] = None,
+    access: Annotated[
+        str | None,
+        Option(
+            metavar="weights|outputs", help="What an attacker of the class holds. By default weights, if DATA allows."
+        ),
+    ] = None,
     base: Annotated[
         str | None, Option(metavar="MODEL", help="What MODEL was fine-tuned from: a timm name, a hub id or a folder.")
     ] = None,
