@@ -206,22 +206,19 @@ def test_transplant_frees_a_model_from_a_patch_that_validation_never_shows_elsew
     assert clean_accuracy > 95 and remaining < 6
 
 
-def goal_for(groups):
-    """A goal on validation groups given as (label, attribute, size), whose label is usually their attribute."""
+def judged(groups, before, after):
+    """The check of a model that gets `after` images of each group right, where the original got `before`.
+
+    Groups are (label, attribute, size), and a label is usually its attribute.
+    """
     labels, values = (torch.cat([torch.full((group[2],), group[i]) for group in groups]) for i in range(2))
     val = as_images(TensorDataset(torch.zeros(len(labels), 1), labels, values))
-    return GroupGoal(val, val, ["attribute"], [], torch.Generator(), Notes()), labels
-
-
-def judged(groups, before, after):
-    """The check of a model that gets `after` images of each group right, where the original got `before`."""
-    goal, labels = goal_for(groups)
 
     def predictor(counts):
         right = torch.cat([torch.arange(group[2]) < count for group, count in zip(groups, counts, strict=True)])
         return lambda images: F.one_hot(torch.where(right, labels, 3), 4).float()[images.rows]
 
-    goal.prepare(predictor(before))
+    goal = GroupGoal(predictor(before), val, val, ["attribute"], [], torch.Generator(), Notes())
     return goal.check(predictor(after))
 
 

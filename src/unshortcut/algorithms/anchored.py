@@ -58,27 +58,26 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     # Where most classes can be neither held nor checked, only the last few layers move.
     is_blind = len(unseen_classes(job)) > MAX_SYNTHETIC_CLASSES
     network = job.network(options.layers / 3 if is_blind else options.layers)
-    job.goal.prepare(network.predict)
-    forget = job.forget.sample_evenly(job.forget.labels, options.forget_images, job.generator)
+    to_forget = job.to_forget.sample_evenly(job.to_forget.labels, options.forget_images, job.generator)
     with torch.no_grad():
-        features = map_images(forget, lambda chunk: network(chunk).features).to(job.model.device)
+        features = map_images(to_forget, lambda chunk: network(chunk).features).to(job.model.device)
         logits = job.model.linear_head(features)
-    anchors = gather_anchors(job, network, forget, options.retain_images, options.anchors, options.anchor_steps)
+    anchors = gather_anchors(job, network, to_forget, options.retain_images, options.anchors, options.anchor_steps)
     if job.model.is_transformer and unseen_classes(job):
         job.notes.add(
             "DATA lacks classes that stay, and made-up anchors can hold a transformer's badly. "
             "Check their accuracy before using the result, or add images of them."
         )
-    targets = target_features(features, logits, forget.labels.to(features.device), anchors, options)
-    is_harmless = _drift_test(job, network, forget) if is_blind else lambda: True
+    targets = target_features(features, logits, to_forget.labels.to(features.device), anchors, options)
+    is_harmless = _drift_test(job, network, to_forget) if is_blind else lambda: True
     start = [parameter.detach().clone() for parameter in network.parameters]
     try:
-        rate = _move(job, network, forget, features, targets, anchors, options)
+        rate = _move(job, network, to_forget, features, targets, anchors, options)
     except Diverged:
         job.reset()
         job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
         return Outcome(job.goal.check(network.predict))
-    if rate is not None and _stayed_put(network, forget[:16], features[:16], targets[:16]):
+    if rate is not None and _stayed_put(network, to_forget[:16], features[:16], targets[:16]):
         # Rewriting the head would pass off features that never moved as forgotten.
         reason = "The class is still there: its features barely moved. Raise lr or pace."
         return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
@@ -97,8 +96,8 @@ def _stayed_put(network: Network, images: Images, before: Tensor, targets: Tenso
     return bool((network(images).features - before).norm() < MIN_PROGRESS * (targets - before).norm())
 
 
-def _drift_test(job: Job, network: Network, forget: Images) -> Callable[[], bool]:
-    stand_ins = disguised(forget[:32])
+def _drift_test(job: Job, network: Network, to_forget: Images) -> Callable[[], bool]:
+    stand_ins = disguised(to_forget[:32])
     before = network.predict(stand_ins)
     return lambda: drift(before, network.predict(stand_ins), job.gone) <= CLEAN_DRIFT
 
@@ -135,7 +134,7 @@ def target_features(
 def _move(
     job: Job,
     network: Network,
-    forget: Images,
+    to_forget: Images,
     features: Tensor,
     targets: Tensor,
     anchors: Anchors,
@@ -152,15 +151,15 @@ def _move(
     scales = [weight.detach().square().mean().sqrt().item() for weight in weights]
     unit = (features - anchors.features.mean(0)).square().mean().clamp(min=1e-12)
     distance = _distance(head.weight.detach()[job.remaining], anchors.features, unit)
-    place = torch.zeros(forget.total_rows, dtype=torch.long)
-    place[forget.rows] = torch.arange(len(forget))
+    place = torch.zeros(to_forget.total_rows, dtype=torch.long)
+    place[to_forget.rows] = torch.arange(len(to_forget))
 
     def gradients() -> Iterator[Gradient]:
-        for batch in job.batches(forget, options.batch_size):
+        for batch in job.batches(to_forget, options.batch_size):
             # Each image brings its share of a batch of anchors, so that all pass through the stage together.
             each = max(1, options.batch_size // len(batch))
             order = torch.randperm(len(anchors.labels), generator=job.generator)
-            partners = torch.zeros(forget.total_rows, each, dtype=torch.long)
+            partners = torch.zeros(to_forget.total_rows, each, dtype=torch.long)
             partners[batch.rows] = order[torch.arange(len(batch) * each) % len(order)].view(-1, each)
 
             def loss(mine: Images, partners: Tensor = partners) -> Tensor:
@@ -176,7 +175,7 @@ def _move(
     first = next(slopes)
     rate = options.lr
     if rate is None:
-        probe = torch.cat([network.activations(forget[:8]), anchors.activations[:8]]).float()
+        probe = torch.cat([network.activations(to_forget[:8]), anchors.activations[:8]]).float()
         rate = options.pace * unit.sqrt().item() / _sensitivity(network, probe, weights, scales, first)
     stepper = Stepper(rate, options.steps, schedule="trapezoid", betas=(0.6, 0.99), scales=scales)
     list(track(stepper.descend(weights, chain([first], slopes)), "Moving features", options.steps))

@@ -40,7 +40,7 @@ def unseen_classes(job: Job) -> Tensor:
     return job.remaining[~torch.isin(job.remaining, job.retain.labels)]
 
 
-def gather_anchors(job: Job, network: Network, forget: Images, real: int, made_up: int, steps: int) -> Anchors:
+def gather_anchors(job: Job, network: Network, to_forget: Images, real: int, made_up: int, steps: int) -> Anchors:
     """Real anchors where DATA has images, and stand-ins for the classes that it lacks."""
     unseen, parts = unseen_classes(job), []
     if len(job.retain):
@@ -48,13 +48,15 @@ def gather_anchors(job: Job, network: Network, forget: Images, real: int, made_u
         images = job.retain.sample_evenly(job.retain.labels, real, job.generator)
         parts.append(Anchors.at("real", network, _activations(network, images), images.labels))
     if len(unseen) > MAX_SYNTHETIC_CLASSES:
-        copies = Anchors.at("disguised", network, _activations(network, disguised(forget[:made_up], 2)), forget.labels)
+        copies = Anchors.at(
+            "disguised", network, _activations(network, disguised(to_forget[:made_up], 2)), to_forget.labels
+        )
         with torch.no_grad():
             labels = job.without_gone(job.model.linear_head(copies.features)).argmax(1)
         parts.append(replace(copies, labels=labels))
     elif len(unseen):
         count = max(made_up * len(unseen) // len(job.remaining), len(unseen))
-        parts.append(_synthetic_anchors(job, network, forget, unseen[torch.arange(count) % len(unseen)], steps))
+        parts.append(_synthetic_anchors(job, network, to_forget, unseen[torch.arange(count) % len(unseen)], steps))
     joined = (torch.cat([getattr(part, name) for part in parts]) for name in ("activations", "labels", "features"))
     return Anchors(" and ".join(part.kind for part in parts), *joined)
 
@@ -63,9 +65,9 @@ def _activations(network: Network, images: Images) -> Tensor:
     return map_images(images, network.activations, "Reading anchors").to(network.model.device)
 
 
-def _synthetic_anchors(job: Job, network: Network, forget: Images, labels: Tensor, steps: int) -> Anchors:
+def _synthetic_anchors(job: Job, network: Network, to_forget: Images, labels: Tensor, steps: int) -> Anchors:
     """Activations of the class's images, scrambled, then tuned until the model gives them `labels`."""
-    labels, inputs = labels.to(job.model.device), forget[: len(labels)].inputs()
+    labels, inputs = labels.to(job.model.device), to_forget[: len(labels)].inputs()
     inputs = scrambled(inputs[torch.arange(len(labels)) % len(inputs)], job.generator)
     real = torch.cat([network.cut.before(chunk, fast=True) for chunk in inputs.split(CHUNK_SIZE)])
     anchors = real.float().clone().requires_grad_()

@@ -31,7 +31,6 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
     best: tuple[str, Outcome, dict[str, Any]] | None = None
     closest: list[str] = []
     top_score = -math.inf
-    job.goal.prepare(job.original.predict)
     for candidate in track(candidates, "Trying methods"):
         if lacking := candidate.lacking(offered):
             skipped[candidate.name] = f"needs {' and '.join(lacking)}"

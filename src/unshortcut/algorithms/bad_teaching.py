@@ -29,8 +29,8 @@ def bad_teaching(job: Job, options: StepOptions) -> Outcome:
         return divergence(job.original(batch).logits, network.logits(batch))
 
     def descent() -> Iterator[Gradient]:
-        sides = (job.batches(images, options.batch_size) for images in (job.forget, job.retain))
-        for forget, retain in zip(*sides, strict=True):
-            yield network.gradient(batch_mean(forget, from_bad_teacher) + batch_mean(retain, from_original))
+        sides = (job.batches(images, options.batch_size) for images in (job.to_forget, job.retain))
+        for to_forget, retain in zip(*sides, strict=True):
+            yield network.gradient(batch_mean(to_forget, from_bad_teacher) + batch_mean(retain, from_original))
 
     return tune(job, network, descent, options, repairs=True)

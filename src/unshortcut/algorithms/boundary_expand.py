@@ -29,7 +29,7 @@ def boundary_expand(job: Job, options: StepOptions) -> Outcome:
         with torch.no_grad():
             weight.copy_(fresh.weight)
             bias.copy_(fresh.bias)
-        for batch in job.batches(job.forget, options.batch_size):
+        for batch in job.batches(job.to_forget, options.batch_size):
             yield network.gradient(batch_mean(batch, loss))
 
     return tune(job, network, descent, options)

@@ -31,7 +31,7 @@ def boundary_shrink(job: Job, options: ShrinkOptions) -> Outcome:
         return F.cross_entropy(network.logits(batch), labels, reduction="none")
 
     def descent() -> Iterator[Gradient]:
-        for batch in job.batches(job.forget, options.batch_size):
+        for batch in job.batches(job.to_forget, options.batch_size):
             yield network.gradient(batch_mean(batch, loss))
 
     return tune(job, network, descent, options)

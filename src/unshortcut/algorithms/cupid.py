@@ -46,16 +46,16 @@ def cupid(job: Job, options: CupidOptions) -> Outcome:
     """Split the class by sharpness, and unlearn along separate causal and bias pathways (Kwon et al., 2026)."""
     network = job.network(options.layers)
     if options.stages == "none":
-        return tune(job, network, lambda: _ascent(job, network, job.forget, options), options)
-    omega = sharpness(job.model, job.forget, options.eta, exact=options.sharpness == "exact")
-    causal = job.forget[sharpest(omega, options.k)]
+        return tune(job, network, lambda: _ascent(job, network, job.to_forget, options), options)
+    omega = sharpness(job.model, job.to_forget, options.eta, exact=options.sharpness == "exact")
+    causal = job.to_forget[sharpest(omega, options.k)]
     pathway = None if options.stages == "partition" else causal_pathway(job, network, causal, options)
     if options.stages != "all":
         outcome = tune(job, network, lambda: _ascent(job, network, causal, options), options, mask=pathway)
     else:
         assert pathway is not None
-        weights = torch.zeros(job.forget.total_rows)
-        weights[job.forget.rows] = sample_weights(omega)
+        weights = torch.zeros(job.to_forget.total_rows)
+        weights[job.to_forget.rows] = sample_weights(omega)
         mask = {"both": None, "causal": pathway, "bias": [~part for part in pathway]}[options.components]
         outcome = tune(
             job,
@@ -98,15 +98,15 @@ def causal_pathway(job: Job, network: Network, causal: Images, options: CupidOpt
     return top_share(saliency, options.mask_share)
 
 
-def targeted_update(forget: Gradient, weighted: Gradient, causal: Gradient, pathway: list[Tensor]) -> Gradient:
+def targeted_update(to_forget: Gradient, weighted: Gradient, causal: Gradient, pathway: list[Tensor]) -> Gradient:
     """Stage 3: the weighted gradient's projection on the causal one inside the pathway, the rest outside."""
     length = dot(causal, causal).item()
     along, weighted_along = (
-        dot(each, causal).item() / length if length > 1e-30 else 0.0 for each in (forget, weighted)
+        dot(each, causal).item() / length if length > 1e-30 else 0.0 for each in (to_forget, weighted)
     )
     return [
         torch.where(inside, weighted_along * direction, whole.sub(direction, alpha=along))
-        for whole, direction, inside in zip(forget, causal, pathway, strict=True)
+        for whole, direction, inside in zip(to_forget, causal, pathway, strict=True)
     ]
 
 
@@ -123,7 +123,7 @@ def _targeted_ascent(
         return torch.stack([losses, losses * weights[batch.rows].to(losses.device)], dim=1)
 
     causal_gradients, direction = _ascent(job, network, causal, options), None
-    for batch in job.batches(job.forget, options.batch_size):
+    for batch in job.batches(job.to_forget, options.batch_size):
         if direction is None or options.refresh == "step":
             direction = next(causal_gradients)
         plain, weighted = batch_mean(batch, plain_and_weighted)

@@ -19,7 +19,7 @@ def delete(job: Job, options: StepOptions) -> Outcome:
         return batch.task.divergence(job.without_gone(job.original(batch).logits), network.logits(batch))
 
     def descent() -> Iterator[Gradient]:
-        for batch in job.batches(job.forget, options.batch_size):
+        for batch in job.batches(job.to_forget, options.batch_size):
             yield network.gradient(batch_mean(batch, loss))
 
     return tune(job, network, descent, options)

@@ -31,6 +31,8 @@ def opposed_losses(
     job: Job, network: Network, batch_size: int, retain_weight: float, forget_weight: float
 ) -> Iterator[Gradient]:
     """Gradients of retain_weight * CE(retain) - forget_weight * CE(forget), one batch of each per step."""
-    for forget, retain in zip(job.batches(job.forget, batch_size), job.batches(job.retain, batch_size), strict=True):
-        kept, forgotten = (batch_mean(batch, network.cross_entropy) for batch in (retain, forget))
+    for to_forget, retain in zip(
+        job.batches(job.to_forget, batch_size), job.batches(job.retain, batch_size), strict=True
+    ):
+        kept, forgotten = (batch_mean(batch, network.cross_entropy) for batch in (retain, to_forget))
         yield network.gradient(retain_weight * kept - forget_weight * forgotten)

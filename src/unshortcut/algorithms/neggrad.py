@@ -13,7 +13,7 @@ def neggrad(job: Job, options: StepOptions) -> Outcome:
     network = job.network(options.layers)
 
     def descent() -> Iterator[Gradient]:
-        for batch in job.batches(job.forget, options.batch_size):
+        for batch in job.batches(job.to_forget, options.batch_size):
             yield network.gradient(-batch_mean(batch, network.cross_entropy))
 
     return tune(job, network, descent, options)

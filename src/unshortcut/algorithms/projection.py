@@ -32,14 +32,14 @@ def projection(job: Job, options: ProjectionOptions) -> Outcome:
     """Remove from each layer the input directions that only the class uses (Kodge et al., 2024)."""
     layers = [layer for layer in job.model.weight_layers if getattr(layer, "groups", 1) == 1]
     layers = list(filter(computed.is_writable, layers))
-    forget, retain = (_input_spaces(job, layers, images, options) for images in (job.forget, job.retain))
+    of_class, retain = (_input_spaces(job, layers, images, options) for images in (job.to_forget, job.retain))
 
     @torch.no_grad()
     def project(retain_alpha: float, forget_alpha: float) -> None:
         for layer in layers:
             # Kernels in the order of `convolution_patches`, with the channel last.
             weight = computed.read(layer).movedim(1, -1)
-            flat = suppress(weight.flatten(1), forget[layer], retain[layer], forget_alpha, retain_alpha)
+            flat = suppress(weight.flatten(1), of_class[layer], retain[layer], forget_alpha, retain_alpha)
             computed.write(layer, flat.view(weight.shape).movedim(-1, 1))
 
     settings = grid(

@@ -18,7 +18,7 @@ def random_label(job: Job, options: StepOptions) -> Outcome:
     network = job.network(options.layers)
 
     def descent() -> Iterator[Gradient]:
-        for batch in job.batches(job.forget, options.batch_size):
+        for batch in job.batches(job.to_forget, options.batch_size):
             yield network.gradient(batch_mean(batch, mislabelled_loss(job, network, batch)))
 
     return tune(job, network, descent, options)
@@ -26,7 +26,7 @@ def random_label(job: Job, options: StepOptions) -> Outcome:
 
 def mislabelled_loss(job: Job, network: Network, batch: Images) -> Callable[[Images], Tensor]:
     """Cross-entropy for this batch, where each image to forget gets a fresh remaining label that is not its own."""
-    wrong, remaining = batch - (batch - job.forget), job.remaining
+    wrong, remaining = batch - (batch - job.to_forget), job.remaining
     if job.classes:
         drawn = torch.randint(len(remaining), (len(wrong),), generator=job.generator)
     else:

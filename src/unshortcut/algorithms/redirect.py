@@ -28,22 +28,22 @@ class RedirectOptions(StepOptions):
 def redirect(job: Job, options: RedirectOptions) -> Outcome:
     """For image-text models: move each image's embedding onto that of the nearest image of another class."""
     network = job.network(options.layers)
-    forget = job.forget.sample_evenly(job.forget.labels, options.forget_images, job.generator)
+    to_forget = job.to_forget.sample_evenly(job.to_forget.labels, options.forget_images, job.generator)
     retain = job.retain.sample_evenly(job.retain.labels, options.retain_images, job.generator)
     with torch.no_grad():
-        own, others = (map_images(images, lambda chunk: network(chunk).features) for images in (forget, retain))
+        own, others = (map_images(images, lambda chunk: network(chunk).features) for images in (to_forget, retain))
         # No prompt enters the loss, so what it achieves does not hang on a wording.
         is_safe = ~torch.isin(network.predict(retain).argmax(1), torch.tensor(job.gone))
     havens = others[is_safe] if is_safe.any() else others
     targets = torch.cat([havens[torch.cdist(own, havens).argmin(1)], others]).to(job.model.device)
-    place = torch.zeros(forget.total_rows, dtype=torch.long)
-    place[(forget + retain).rows] = torch.arange(len(targets))
+    place = torch.zeros(to_forget.total_rows, dtype=torch.long)
+    place[(to_forget + retain).rows] = torch.arange(len(targets))
 
     def distance(batch: Images) -> Tensor:
         return (network(batch).features - targets[place[batch.rows]]).square().sum(1)
 
     def descent() -> Iterator[Gradient]:
-        sides = (job.batches(images, options.batch_size) for images in (forget, retain))
+        sides = (job.batches(images, options.batch_size) for images in (to_forget, retain))
         for moved, held in zip(*sides, strict=True):
             yield network.gradient(batch_mean(moved, distance) + options.hold * batch_mean(held, distance))
 

@@ -2,7 +2,6 @@ from dataclasses import dataclass
 
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goal import Check, Outcome
-from unshortcut.engine.image_goal import ImageGoal
 from unshortcut.engine.job import Job
 from unshortcut.engine.short_training import blur, solve_head, train_briefly
 from unshortcut.engine.steps import Diverged, Stepper
@@ -28,9 +27,6 @@ class RefitOptions:
 def refit(job: Job, options: RefitOptions) -> Outcome:
     """The default for images: go back to the base, solve a head, and train briefly on the images that stay."""
     goal, base, predict = job.goal, job.base(), job.network().predict
-    assert isinstance(goal, ImageGoal)
-    goal.is_exact = base is not None
-    goal.prepare(predict)
     seen = options.share * job.recipe.epochs * len(job.retain)
     is_few = seen < FEW_STEPS * job.recipe.batch_size
     size = min(

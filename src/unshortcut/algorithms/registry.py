@@ -112,7 +112,7 @@ def offered_by(job: Job) -> set[Need]:
     holds: dict[Need, object] = {
         "retain": len(job.retain),
         "attributes": job.attributes,
-        "biased-rows": len(job.forget),
+        "biased-rows": len(job.to_forget),
         "cue": job.cues,
         "every-class": len(covered) == job.model.class_count,
         "head": head,

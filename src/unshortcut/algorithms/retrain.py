@@ -22,7 +22,6 @@ class RetrainOptions:
 def retrain(job: Job, options: RetrainOptions) -> Outcome:
     """Train again without the rows to forget. The reference for every other method."""
     network = job.network()
-    job.goal.prepare(network.predict)
     retrained, recipe = job.retrain({key: value for key, value in asdict(options).items() if value is not None})
     job.model.restore(retrained.snapshot())
     return Outcome(job.goal.check(network.predict), recipe, exact=True)

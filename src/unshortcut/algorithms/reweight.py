@@ -26,7 +26,6 @@ class ReweightOptions:
 @method("reweight", "debias", needs=("attributes", "head-bias", "every-class"))
 def reweight(job: Job, options: ReweightOptions) -> Outcome:
     """Go back to the base's features, which never learned the shortcut, and fit a head on balanced train groups."""
-    job.goal.prepare(job.original.predict)
     base = job.base() if options.rewind else None
     if base:
         job.model.restore(base.snapshot())

@@ -27,9 +27,9 @@ def salun(job: Job, options: SalunOptions) -> Outcome:
     mask = saliency_mask(job, network, options.mask_share)
 
     def descent() -> Iterator[Gradient]:
-        sides = (job.batches(images, options.batch_size) for images in (job.forget, job.retain))
-        for forget, retain in zip(*sides, strict=True):
-            batch = forget + retain
+        sides = (job.batches(images, options.batch_size) for images in (job.to_forget, job.retain))
+        for to_forget, retain in zip(*sides, strict=True):
+            batch = to_forget + retain
             yield network.gradient(batch_mean(batch, mislabelled_loss(job, network, batch)))
 
     return tune(job, network, descent, options, mask=mask, repairs=True)
@@ -38,6 +38,6 @@ def salun(job: Job, options: SalunOptions) -> Outcome:
 def saliency_mask(job: Job, network: Network, share: float) -> list[Tensor]:
     """The weights with the largest |gradient summed over the forget set|."""
     total = [torch.zeros_like(parameter) for parameter in network.parameters]
-    for batch in track(job.forget.chunks(CHUNK_SIZE), "Finding salient weights"):
+    for batch in track(job.to_forget.chunks(CHUNK_SIZE), "Finding salient weights"):
         torch._foreach_add_(total, network.gradient(len(batch) * batch_mean(batch, network.cross_entropy)))
     return top_share([part.abs() for part in total], share)

@@ -45,14 +45,14 @@ def scrub(job: Job, options: ScrubOptions) -> Outcome:
         return -options.forget_weight * distance(batch, network.logits(batch))
 
     def descent() -> Iterator[Gradient]:
-        forget, retain = (job.batches(images, options.batch_size) for images in (job.forget, job.retain))
+        to_forget, retain = (job.batches(images, options.batch_size) for images in (job.to_forget, job.retain))
         for step in count():
             passes = step // options.pass_steps
             if options.schedule == "joint":
-                yield network.gradient(batch_mean(next(retain), retain_loss) + batch_mean(next(forget), forget_loss))
+                yield network.gradient(batch_mean(next(retain), retain_loss) + batch_mean(next(to_forget), forget_loss))
             # A min pass comes first: the divergence has no gradient until the model has moved.
             elif passes % 2 and passes < 2 * options.max_passes:
-                yield network.gradient(batch_mean(next(forget), forget_loss))
+                yield network.gradient(batch_mean(next(to_forget), forget_loss))
             else:
                 yield network.gradient(batch_mean(next(retain), retain_loss))
 

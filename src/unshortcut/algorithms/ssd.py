@@ -26,15 +26,15 @@ class SsdOptions:
 def ssd(job: Job, options: SsdOptions) -> Outcome:
     """Shrink the weights that matter far more to the class than to the rest (Foster et al., 2024)."""
     network = job.network()
-    forget, retain = (_importance(job, network, images, options) for images in (job.forget, job.retain))
-    share = len(job.forget) / (len(job.forget) + len(job.retain))
-    overall = [torch.lerp(of_retain, of_forget, share) for of_forget, of_retain in zip(forget, retain, strict=True)]
+    of_class, retain = (_importance(job, network, images, options) for images in (job.to_forget, job.retain))
+    share = len(job.to_forget) / (len(job.to_forget) + len(job.retain))
+    overall = [torch.lerp(of_retain, of_forget, share) for of_forget, of_retain in zip(of_class, retain, strict=True)]
     details = {}
 
     @torch.no_grad()
     def dampen(alpha: float, dampening: float) -> None:
         details["changed_weights"] = 0
-        for parameter, of_forget, of_all in zip(network.parameters, forget, overall, strict=True):
+        for parameter, of_forget, of_all in zip(network.parameters, of_class, overall, strict=True):
             selected = of_forget > alpha * of_all
             parameter.mul_((dampening * of_all / of_forget).clamp(max=1).where(selected, 1.0))
             details["changed_weights"] += int(selected.sum())

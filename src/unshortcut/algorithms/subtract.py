@@ -20,7 +20,7 @@ def subtract(job: Job, options: SubtractOptions) -> Outcome:
     """The default for a model from train --removable: take images or classes out of its sums, exactly."""
     assert job.ledger is not None
     # A class's images may have been held out for validation here, and still be in the sums.
-    images = job.forget + job.val.of_classes(job.classes)
+    images = job.to_forget + job.val.of_classes(job.classes)
     places, contents = {content: place for place, content in enumerate(hashes_of(images))}, job.ledger.contents
     is_given = torch.tensor([content in places for content in contents], dtype=torch.bool)
     entries = torch.isin(job.ledger.labels, torch.tensor(job.classes)) if job.classes else is_given

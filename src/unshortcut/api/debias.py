@@ -23,6 +23,7 @@ from unshortcut.discovery.search import find_in_classes
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.group_goal import GroupCheck, GroupGoal
 from unshortcut.engine.job import Job
+from unshortcut.engine.network import FrozenModel
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
@@ -165,13 +166,15 @@ def _job(
         bias.conditions = most_telling_group(images.in_split("train"), bias.columns)
         session.notes.add(f"Took {format_filter(bias.conditions)} as the biased rows. Name others with --forget.")
     biased = images[matching(images.table, bias.conditions)] if bias.conditions else images[:0]
+    original = FrozenModel.copy_of(joined.model)
     return Job(
         kind="debias",
         model=joined.model,
-        goal=GroupGoal(train, val, bias.columns, cues, generator, session.notes),
+        original=original,
+        goal=GroupGoal(original.predict, train, val, bias.columns, cues, generator, session.notes),
         train=train,
         val=val,
-        forget=train - (train - biased),
+        to_forget=train - (train - biased),
         retain=train - biased,
         seed=seed,
         notes=session.notes,

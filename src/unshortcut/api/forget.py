@@ -17,6 +17,7 @@ from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.engine.forget_goal import ForgetGoal
 from unshortcut.engine.job import Job
+from unshortcut.engine.network import FrozenModel
 from unshortcut.engine.removable import Ledger, is_still_frozen, read_ledger
 from unshortcut.engine.task_goals import forget_goal
 from unshortcut.errors import InputError
@@ -155,13 +156,15 @@ def _job(
     generator = torch.Generator().manual_seed(seed)
     gone = list(dict.fromkeys(joined.forgotten_earlier + targets))
     train, val, held_out = train_and_val(joined.images, [], generator)
+    original = FrozenModel.copy_of(joined.model)
     return Job(
         kind="forget",
         model=joined.model,
-        goal=forget_goal(joined.model, train, val, gone, held_out, generator),
+        original=original,
+        goal=forget_goal(joined.model, original, train, val, gone, held_out, generator),
         train=train,
         val=val,
-        forget=train.of_classes(targets),
+        to_forget=train.of_classes(targets),
         retain=train - train.of_classes(gone),
         seed=seed,
         notes=session.notes,

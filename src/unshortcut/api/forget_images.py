@@ -14,6 +14,7 @@ from unshortcut.api.unlearning import retrainer, run_method
 from unshortcut.datasets.named_images import NamedImages
 from unshortcut.engine.image_goal import ImageGoal
 from unshortcut.engine.job import Job
+from unshortcut.engine.network import FrozenModel
 from unshortcut.engine.removable import Ledger
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
@@ -49,17 +50,19 @@ def forget_images(
         name = joined.classes.name(min(emptied))
         session.notes.add(f"No train image of {name!r} is left, so the model may no longer predict that class.")
 
+    is_exact = chosen.name in ("retrain", "subtract") or (chosen.name == "refit" and base() is not None)
+
     def make_job() -> Job:
         generator = torch.Generator().manual_seed(seed)
-        goal = ImageGoal(learned, retain, val, val[:0] if record.get("fitted_on_val") else val, generator)
-        goal.is_exact = chosen.name == "retrain"
+        original, unseen = FrozenModel.copy_of(joined.model), val[:0] if record.get("fitted_on_val") else val
         return Job(
             kind="forget",
             model=joined.model,
-            goal=goal,
+            original=original,
+            goal=ImageGoal(original.predict, learned, retain, val, unseen, generator, is_exact=is_exact),
             train=retain + learned,
             val=val,
-            forget=learned,
+            to_forget=learned,
             retain=retain,
             seed=seed,
             notes=session.notes,
@@ -71,8 +74,7 @@ def forget_images(
         )
 
     def describe_job(job: Job) -> dict[str, Any]:
-        assert isinstance(job.goal, ImageGoal)
-        if not job.goal.is_exact and chosen.name != "subtract":
+        if not is_exact:
             session.notes.add(
                 "This result is approximate, and was checked only against val images. Audit it with --retrain 1 "
                 "before reporting the images as removed."

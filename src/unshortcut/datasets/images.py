@@ -51,6 +51,8 @@ class Images:
         return replace(self, rows=self.rows[selection])
 
     def __add__(self, other: Self) -> Self:
+        if len(other) and (other.edit != self.edit or other.decoder is not self.decoder):
+            raise ValueError("Only selections of one DATA, under one edit, can be joined.")
         return replace(self, rows=torch.cat([self.rows, other.rows]))
 
     def __sub__(self, other: Self) -> Self:

@@ -1,5 +1,7 @@
 """The goal of `forget`: the classes are no longer predicted, and the others are unharmed."""
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,33 +27,33 @@ WRECKED_RATIO = 50
 class ForgetGoal:
     check_every = 1
 
-    def __init__(self, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator) -> None:
-        self._gone = gone
+    def __init__(
+        self, original: Predict, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator
+    ) -> None:
+        self._original, self._gone = original, gone
         self._limit = HELD_OUT_LIMIT if held_out else LIMIT
         forget_val, forget_train = val.of_classes(gone), train.of_classes(gone)
-        self.forget = _topped_up(forget_val, forget_train, FORGET_IMAGES, generator)
+        self.to_forget = _topped_up(forget_val, forget_train, FORGET_IMAGES, generator)
         self.retain = _topped_up(val - forget_val, train - forget_train, RETAIN_IMAGES, generator, least=32)
         self.checks_retain = len(self.retain) > 0
         if not self.checks_retain:
-            self.retain = disguised(self.forget[:STAND_INS])
-        self._before: Tensor | None = None
+            self.retain = disguised(self.to_forget[:STAND_INS])
 
-    def prepare(self, predict: Predict) -> None:
-        if self._before is None:
-            self._before = predict(self.retain)
+    @cached_property
+    def _before(self) -> Tensor:
+        return self._original(self.retain)
 
     def is_promising(self, predict: Predict) -> bool:
         # Most looks end on the first few images.
-        first = self.forget[: max(16, len(self.forget) // 4)]
+        first = self.to_forget[: max(16, len(self.to_forget) // 4)]
         return _accuracy(self._predict_forgotten(predict, first), first.labels) <= LIMIT
 
     def check(self, predict: Predict) -> Check:
-        assert self._before is not None
-        forget_logits, logits = self._predict_forgotten(predict, self.forget), predict(self.retain)
+        forget_logits, logits = self._predict_forgotten(predict, self.to_forget), predict(self.retain)
         if not (forget_logits.isfinite().all() and logits.isfinite().all()):
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
         remembered = max(
-            _accuracy(forget_logits[self.forget.labels == label], label) for label in self.forget.labels.unique()
+            _accuracy(forget_logits[self.to_forget.labels == label], label) for label in self.to_forget.labels.unique()
         )
         figures = {"forget_accuracy": remembered}
         missed = []
@@ -85,8 +87,8 @@ class ForgetGoal:
         finished = remembered <= 1
         if not self.checks_retain:
             # With nothing to hold it back, a search stops at the very edge, where unusual images still get through.
-            boosted = forget_logits + MARGIN * F.one_hot(self.forget.labels, forget_logits.shape[1])
-            near = _accuracy(boosted, self.forget.labels)
+            boosted = forget_logits + MARGIN * F.one_hot(self.to_forget.labels, forget_logits.shape[1])
+            near = _accuracy(boosted, self.to_forget.labels)
             score, finished = score - near, finished and near <= LIMIT
         return Check(score, figures, missed, finished, clean, collapsed)
 

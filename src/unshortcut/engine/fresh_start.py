@@ -29,12 +29,11 @@ class FreshStartJudge:
     """Rows held out of train are new to the result, while the original may know them by heart.
 
     That would read as damage. So if the result fails on such rows, both models are compared on mirrored and
-    cropped copies, which the original has not seen either. Make it before the weights change.
+    cropped copies, which the original has not seen either.
     """
 
     def __init__(self, job: Job) -> None:
         self._job, self.judged_on = job, "validation rows"
-        job.goal.prepare(job.original.predict)
 
     def check(self, predict: Predict) -> Check:
         plain = self._job.goal.check(predict)
@@ -59,9 +58,7 @@ class FreshStartJudge:
     def _mirrored_goal(self) -> ForgetGoal:
         job = self._job
         train, val = (replace(images, edit=_mirrored) for images in (job.train, job.val))
-        goal = ForgetGoal(train, val, job.gone, False, torch.Generator().manual_seed(job.seed))
-        goal.prepare(job.original.predict)
-        return goal
+        return ForgetGoal(job.original.predict, train, val, job.gone, False, torch.Generator().manual_seed(job.seed))
 
 
 def _mirrored(inputs: Tensor, rows: Tensor) -> Tensor:

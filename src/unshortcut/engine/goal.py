@@ -30,10 +30,9 @@ class Check:
 
 
 class Goal(Protocol):
-    check_every: int
+    """It is made with the original model's `Predict`, so a check means the same whenever it is asked for."""
 
-    def prepare(self, predict: Predict) -> None:
-        """Measure the model before it changes. Later calls do nothing."""
+    check_every: int
 
     def is_promising(self, predict: Predict) -> bool:
         """A cheap look that says whether a full check is worth its time."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,7 @@ class GroupGoal:
 
     def __init__(
         self,
+        original: Predict,
         train: Images,
         val: Images,
         columns: Sequence[str],
@@ -59,11 +61,11 @@ class GroupGoal:
         self._set = ValidationSet(train, val, columns, cues, generator, notes)
         self._has_attributes = bool(columns)
         self.parts = self._set.parts
-        self._before: Tensor | None = None
+        self._original = original
 
-    def prepare(self, predict: Predict) -> None:
-        if self._before is None:
-            self._before = self._hits(self.logits(predict))
+    @cached_property
+    def _before(self) -> Tensor:
+        return self._hits(self.logits(self._original))
 
     def is_promising(self, predict: Predict) -> bool:
         return True
@@ -76,7 +78,6 @@ class GroupGoal:
 
     def judge(self, logits: Tensor) -> Check:
         """Check logits for the images of `parts`, in order."""
-        assert self._before is not None
         if not logits.isfinite().all():
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
         before, after, groups = self._before, self._hits(logits), self._set.groups

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,31 +29,41 @@ class ImageGoal:
 
     check_every = 1
 
-    def __init__(self, forget: Images, retain: Images, val: Images, unseen: Images, generator: torch.Generator) -> None:
-        self.is_exact = False
+    def __init__(
+        self,
+        original: Predict,
+        to_forget: Images,
+        retain: Images,
+        val: Images,
+        unseen: Images,
+        generator: torch.Generator,
+        *,
+        is_exact: bool,
+    ) -> None:
+        self._original, self.is_exact = original, is_exact
         self.checks_retain = len(val) > 0
         self._scored = (val if len(val) else retain).sample(ACCURACY_IMAGES, generator)
-        self._forget = forget.sample(FORGET_IMAGES, generator)
-        same_classes = unseen.of_classes(forget.present)
+        self._forget = to_forget.sample(FORGET_IMAGES, generator)
+        same_classes = unseen.of_classes(to_forget.present)
         self._unseen = same_classes.sample(UNSEEN_IMAGES, generator)
-        self._has_unseen = len(self._unseen) >= LEAST_IMAGES and same_classes.present == forget.present
+        self._has_unseen = len(self._unseen) >= LEAST_IMAGES and same_classes.present == to_forget.present
         if not self._has_unseen:
             # Mirror images are half unseen. They can steer a search, but prove nothing.
             self._unseen = replace(self._forget, edit=lambda inputs, _: inputs.flip(-1))
         self._weights = matching_weights(self._forget.labels.numpy(), self._unseen.labels.numpy())
-        self._hits_before: Tensor | None = None
-        self._auc_before = 0.5
 
-    def prepare(self, predict: Predict) -> None:
-        if self._hits_before is None:
-            self._hits_before = self._hits(predict)
-            self._auc_before = 0.5 if self.is_exact else self._auc(predict)
+    @cached_property
+    def _hits_before(self) -> Tensor:
+        return self._hits(self._original)
+
+    @cached_property
+    def _auc_before(self) -> float:
+        return self._auc(self._original)
 
     def is_promising(self, predict: Predict) -> bool:
         return self._auc(predict) < 0.5 + AUC_LIMIT
 
     def check(self, predict: Predict) -> Check:
-        assert self._hits_before is not None
         if not predict(self._forget[:8]).isfinite().all():
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
         figures, damage, missed = self._damage(self._hits_before, self._hits(predict))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -26,11 +25,13 @@ class Job:
 
     kind: JobKind
     model: Classifier
+    # A copy of the model as it came in, with its outputs cached.
+    original: FrozenModel
     goal: Goal
     train: Images
     val: Images
-    # Parts of `train`. Without biased rows to name, `forget` is empty.
-    forget: Images
+    # Parts of `train`. Without biased rows to name, `to_forget` is empty.
+    to_forget: Images
     retain: Images
     seed: int
     notes: Notes
@@ -50,15 +51,13 @@ class Job:
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(self.seed)
-        self._start = self.model.snapshot()
+        self._start = self.original.model.module.state_dict()
         self._networks: dict[float, Network] = {}
 
-    @cached_property
-    def original(self) -> FrozenModel:
-        """The model as it came in, with its outputs cached."""
-        model = self.model.copy()
-        model.restore(self._start)
-        return FrozenModel(model, fast=True)
+    @property
+    def forget(self) -> Images:
+        """The name by which methods outside this package may know `to_forget`."""
+        return self.to_forget
 
     @property
     def remaining(self) -> Tensor:
@@ -66,7 +65,7 @@ class Job:
         return torch.tensor([index for index in range(self.model.class_count) if index not in self.gone])
 
     def network(self, share: float = 1.0) -> Network:
-        """The last `share` of the layers. Methods that ask for the same share use one cache."""
+        """The last `share` of the layers. Its cache of the earlier layers lasts until `reset`."""
         if share not in self._networks:
             self._networks[share] = Network(self.model, share)
         return self._networks[share]
@@ -77,6 +76,7 @@ class Job:
     def reset(self) -> None:
         """Back to the original weights and to the start of the random sequence."""
         self.model.restore(self._start)
+        self._networks.clear()
         self.generator.manual_seed(self.seed)
 
     def changed_share(self) -> float:

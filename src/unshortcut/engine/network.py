@@ -85,6 +85,10 @@ class FrozenModel:
         self._fast = fast
         self._cache = RowCache()
 
+    @classmethod
+    def copy_of(cls, model: Classifier) -> "FrozenModel":
+        return cls(model.copy(), fast=True)
+
     def __call__(self, batch: Images) -> Outputs:
         """For use inside a loss: this rank only, on the model's device."""
         return self._unpack(self._packed(batch))

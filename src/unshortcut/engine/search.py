@@ -86,11 +86,10 @@ def tune(
 
     A method that `repairs` trains on retain images too, so it goes on after damage shows.
     """
-    job.goal.prepare(network.predict)
     start, random_state = job.model.snapshot(), job.generator.get_state()
     fixed_steps = options.steps
     if options.epochs:
-        fixed_steps = math.ceil(options.epochs * math.ceil(len(job.forget) / options.batch_size))
+        fixed_steps = math.ceil(options.epochs * math.ceil(len(job.to_forget) / options.batch_size))
     rate = options.lr if options.lr is not None else rate_scale * _first_rate(job, options)
     too_low = too_high = 0.0
     best: _Candidate | None = None

@@ -33,7 +33,6 @@ def given_or(value: Any, *choices: Any) -> Sequence[Any]:
 
 def choose(job: Job, predict: Predict, settings: list[Setting], edit: Callable[..., object]) -> Outcome:
     """Apply `edit(**setting)` to the original weights for each setting, and keep the best."""
-    job.goal.prepare(predict)
     checks = []
     for setting in track(settings, "Trying settings"):
         job.reset()
@@ -56,7 +55,6 @@ def cross_fit(
     """
     goal = job.goal
     assert isinstance(goal, GroupGoal)
-    goal.prepare(predict)
     generator = torch.Generator().manual_seed(job.seed)
     fold_of = torch.zeros(job.val.total_rows, dtype=torch.long)
     fold_of[job.val.rows] = deal(job.val, group_ids(job.val, job.attributes), generator)[0] % folds

@@ -1,5 +1,6 @@
 """The goal of `forget` for each kind of model."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from unshortcut.datasets.images import Images
 from unshortcut.engine.forget_goal import CLEAN_DAMAGE, ForgetGoal
 from unshortcut.engine.goal import Check
-from unshortcut.engine.network import Predict
+from unshortcut.engine.network import FrozenModel, Predict
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.prompted import Prompts
 
@@ -17,13 +18,19 @@ FIRING_LIMIT = 2.0
 
 
 def forget_goal(
-    model: Classifier, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator
+    model: Classifier,
+    original: FrozenModel,
+    train: Images,
+    val: Images,
+    gone: list[int],
+    held_out: bool,
+    generator: torch.Generator,
 ) -> ForgetGoal:
     if train.task.is_multi_label:
-        return LabelGoal(train, val, gone, held_out, generator)
+        return LabelGoal(original.predict, train, val, gone, held_out, generator)
     if model.prompts is not None:
-        return PromptGoal(model.prompts, train, val, gone, held_out, generator)
-    return ForgetGoal(train, val, gone, held_out, generator)
+        return PromptGoal(model.prompts, original.predict, train, val, gone, held_out, generator)
+    return ForgetGoal(original.predict, train, val, gone, held_out, generator)
 
 
 class PromptGoal(ForgetGoal):
@@ -44,24 +51,23 @@ class LabelGoal(ForgetGoal):
     Those are watched on the forgotten label's images too, since an image can carry both.
     """
 
-    def __init__(self, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator) -> None:
-        super().__init__(train, val, gone, held_out, generator)
-        self._watched = self.forget + self.retain if self.checks_retain else self.forget
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._watched = self.to_forget + self.retain if self.checks_retain else self.to_forget
         self._truth = self._watched.truth
-        self._stay = [label for label in range(self._truth.shape[1]) if label not in gone]
-        self._checked = [label for label in self._watched.present if label not in gone]
+        self._stay = [label for label in range(self._truth.shape[1]) if label not in self._gone]
+        self._checked = [label for label in self._watched.present if label not in self._gone]
         self.checks_retain = bool(self._checked)
 
-    def prepare(self, predict: Predict) -> None:
-        if self._before is None:
-            self._before = predict(self._watched)
+    @cached_property
+    def _before(self) -> Tensor:
+        return self._original(self._watched)
 
     def is_promising(self, predict: Predict) -> bool:
-        first = self.forget[: max(16, len(self.forget) // 4)]
+        first = self.to_forget[: max(16, len(self.to_forget) // 4)]
         return _percent(first.task.predicts(predict(first))[:, self._gone].any(1)) <= FIRING_LIMIT
 
     def check(self, predict: Predict) -> Check:
-        assert self._before is not None
         logits = predict(self._watched)
         if not logits.isfinite().all():
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
