@@ -9,11 +9,14 @@ from unshortcut.auditing.recovery import Recovery, recover
 from unshortcut.auditing.subject import Subject
 from unshortcut.auditing.verdict import verdicts
 from unshortcut.auditing.weighing import Panel
+from unshortcut.catalogue import value_at
 from unshortcut.metrics.co_bum import co_bum
 from unshortcut.metrics.fairness import drop
 from unshortcut.progress import track
 
 GAPS = ("demographic_parity", "equalized_odds")
+# By the key of its drop.
+_OTHER_GAPS = {"accuracy_gap": "accuracy_gap"} | {f"biased_class_{gap}": f"biased_class.{gap}" for gap in GAPS}
 
 
 def compare(subjects: dict[str, Subject], forget_filter: dict[str, str] | None) -> dict[str, Figures]:
@@ -51,6 +54,7 @@ def attack_all(
         [each.evidence for each in of_references],
         of_base and of_base.evidence,
         shares_base=base is not None,
+        kept_layers=_kept_layers(subjects["model"].record),
     )
     control = subjects["original"].control() if of_original else None
     return verdicts(panel, access) | {
@@ -62,9 +66,20 @@ def attack_all(
     }
 
 
+def _kept_layers(record: dict[str, Any]) -> bool:
+    """A record may speak against its model, never for it."""
+    changed = record.get("layers", (record.get("options") or {}).get("layers", 1))
+    return record.get("job") == "forget" and bool(record.get("classes")) and not record.get("exact") and changed <= 0.5
+
+
 def drops_of(figures: Figures, original: Figures) -> dict[str, float | None]:
     """A model that gives only one answer has no gap, and has not earned the drop."""
-    return {gap: None if figures.get("only_answer") else drop(original[gap], figures[gap]) for gap in GAPS}
+    gaps = {gap: gap for gap in GAPS} | {
+        name: key for name, key in _OTHER_GAPS.items() if value_at(original, key) is not None
+    }
+    if figures.get("only_answer"):
+        return dict.fromkeys(gaps)
+    return {name: drop(value_at(original, key), value_at(figures, key)) for name, key in gaps.items()}
 
 
 def co_bum_of(
@@ -78,7 +93,7 @@ def co_bum_of(
         balanced_accuracy=figures["balanced_accuracy"],
         original_balanced_accuracy=models["original"]["balanced_accuracy"],
         class_count=class_count,
-        drops=figures["drops"].values(),
+        drops=[figures["drops"][gap] for gap in GAPS],
         mia_auc=figures["train"]["mia_auc"],
         forget_accuracy=figures["train"]["forget_accuracy"],
         retrained_forget_accuracy=models["retrained"]["train"]["forget_accuracy"],

@@ -16,7 +16,7 @@ from unshortcut.datasets.groups import attribute_values, group_ids, is_aligned, 
 from unshortcut.datasets.images import Images
 from unshortcut.metrics import membership
 from unshortcut.metrics.estimates import Estimate, absolute_difference, percentage, with_intervals
-from unshortcut.metrics.fairness import fairness
+from unshortcut.metrics.fairness import MIN_ROWS, fairness
 
 Estimates = dict[str, Estimate | None]
 Figures = dict[str, Any]
@@ -43,6 +43,8 @@ def model_figures(subject: Subject, forget_filter: dict[str, str] | None) -> Fig
         by_group, tables = _group_figures(test, logits, subject.attributes)
         estimates |= by_group
         sections |= tables
+    if subject.attributes and forget_filter and len(train):
+        sections["biased_class"] = _biased_class(train, forget_filter, sections["gaps_by_class"])
     if len(subject.attributes) > 1:
         each = {column: _group_figures(test, logits, [column]) for column in subject.attributes}
         sections["by_attribute"] = {column: with_intervals(**gaps) | more for column, (gaps, more) in each.items()}
@@ -120,8 +122,22 @@ def _group_figures(test: Images, logits: Tensor, columns: Sequence[str]) -> tupl
         "worst_group_accuracy": min(filter(None, accuracies.values()), default=None),
         "demographic_parity": gaps.demographic_parity,
         "equalized_odds": gaps.equalized_odds,
+        "accuracy_gap": _accuracy_gap(correct, values),
     }
     return estimates, {"groups": groups, "gaps_by_class": by_class}
+
+
+def _accuracy_gap(correct: np.ndarray, values: np.ndarray) -> Estimate | None:
+    """Parity of being right, which unlike parity of each class does not shrink as the classes grow in number."""
+    sides = [correct[values == value] for value in np.unique(values)]
+    accuracies = [each for side in sides if len(side) >= MIN_ROWS and (each := percentage(side))]
+    return absolute_difference(max(accuracies), min(accuracies)) if len(accuracies) > 1 else None
+
+
+def _biased_class(train: Images, forget_filter: dict[str, str], gaps_by_class: list[Figures]) -> Figures | None:
+    """The two-class view: the class with the largest share of the filtered rows, against all the rest."""
+    label = pd.Series(matching(train.table, forget_filter)).groupby(train.table["label"].to_numpy()).mean().idxmax()
+    return next((each for each in gaps_by_class if each["label"] == label), None)
 
 
 def _train_figures(

@@ -15,7 +15,7 @@ FORGOTTEN = "forgotten"
 OF_AUDIT = ("duplicates.count", "images.auc", "images.tpr_at_1")
 _OPERATORS = {">=": operator.ge, "<=": operator.le, "==": operator.eq, ">": operator.gt, "<": operator.lt}
 _FORM = re.compile(rf"\s*([\w.]+)\s*({'|'.join(_OPERATORS)})\s*(\S+?)\s*%?\s*")
-_GAPS = ("demographic_parity", "equalized_odds")
+_GAPS = ("demographic_parity", "equalized_odds", "accuracy_gap")
 
 
 @dataclass(frozen=True)

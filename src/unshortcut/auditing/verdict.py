@@ -22,6 +22,9 @@ MIN_CLASS_IMAGES, MIN_OTHER_IMAGES = 20, 50
 OWN_SHARE = 0.15
 # Stands in for that distance when there is no such model. Below SAME, a distance is rounding.
 NO_YARDSTICK, SAME = 0.05, 1e-3
+# Without the original: the share of the margin that it is taken to lead by, and how much nearer to the base than the
+# references a model must lie to be like it.
+ASSUMED_LEAD, NEARER_TO_BASE = 0.8, 0.8
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
@@ -112,7 +115,9 @@ def _recovered(panel: Panel, name: str, weighings: list[Weighing]) -> str | None
 def _inherited(panel: Panel, access: Access) -> str | None:
     """Positive evidence, which needs no attack: a part of the model still computes what the original's did."""
     if not (original := panel.original):
-        return None
+        is_learned = not panel.base or panel.model.distance(panel.base, "middle") > SAME
+        is_own = access == "weights" and panel.kept_layers and is_learned and bool(panel.references)
+        return "its record says that half of its layers or more are still the original's" if is_own else None
     for tap in _PARTS if access == "weights" else ["outputs"]:
         # A backbone that was frozen is the base's too, and learned nothing of the class.
         strangers = [*panel.references, *filter(None, [panel.base if access == "weights" else None])]
@@ -151,21 +156,28 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
         return f"the attacks on the {access} cannot tell even the original from a model that never saw the class"
     if not telling:
         return f"the attacks on the {access} find so much of it in the reference that no model could stand out"
-    # The base excuses a high figure only in a model that resembles it. One that resembles the original may have either.
-    leads = [(each.over_allowance, each.original_over_allowance) for each in telling]
-    if (
-        panel.original
-        and panel.base
-        and _remoteness(panel.model, panel.original) < _remoteness(panel.model, panel.base)
-    ):
-        leads = [(each.over_references, each.original_over_references) for each in telling]
-    # Without the original, it is taken to lie just past the margin.
+    leads = [(each.over_references, each.original_over_references) for each in telling]
+    if _resembles_base(panel):
+        leads = [(each.over_allowance, each.original_over_allowance) for each in telling]
     margins = np.array([each.margin for each in telling])
-    filled = [(ours, margin if known is None else known) for (ours, known), margin in zip(leads, margins, strict=True)]
+    filled = [
+        (ours, ASSUMED_LEAD * margin if known is None else known)
+        for (ours, known), margin in zip(leads, margins, strict=True)
+    ]
     ours, known = (np.array(filled) / margins[:, None]).mean(0)
     if ours > max(known / 2, 1 / 3):
         return f"under attacks on the {access} it lies nearer to a model that has the class than to one that never did"
     return None
+
+
+def _resembles_base(panel: Panel) -> bool:
+    """The base excuses a high figure only in a model that is like it. Any other may have the class from training."""
+    if not panel.base:
+        return False
+    if panel.original:
+        return _remoteness(panel.model, panel.base) <= _remoteness(panel.model, panel.original)
+    usual = np.mean([each.distance(panel.base, "middle") for each in panel.references])
+    return panel.model.distance(panel.base, "middle") <= NEARER_TO_BASE * usual
 
 
 def _remoteness(ours: Evidence, theirs: Evidence) -> float:

@@ -10,9 +10,14 @@ from unshortcut.auditing.evidence import Evidence, Lead, lead, steadied
 # Stands for all of an access's attacks, pooled.
 TOGETHER = "together"
 # Pooling averages chance away, though not as far as it would if the attacks were independent.
-POOLED_SPREAD = 0.6
+POOLED_SPREAD = 0.75
 # Models fine-tuned from one base differ less than those trained from random weights.
-SHARED_BASE_SPREAD = 0.5
+SHARED_BASE_SPREAD = 0.4
+# The original is known to hold the class, so its lead needs no allowance for the number of attacks. As a share of the
+# margin, this is about two standard errors.
+TELLING = 2 / 3
+# Without the original, it is taken to lie this far from the references towards a perfect attack.
+ASSUMED_ROOM = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Panel:
     base: Evidence | None = None
     # Known even where the base itself was not attacked.
     shares_base: bool = False
+    # The model's record says that forgetting left half of the layers or more as they were.
+    kept_layers: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,8 @@ class Weighing:
     @property
     def can_tell(self) -> bool:
         """Whether the attack finds the class where it is known to be, or without the original, whether it could."""
-        return (self.room / 2 if self.original_over_references is None else self.original_over_references) > self.margin
+        known = ASSUMED_ROOM * self.room if self.original_over_references is None else self.original_over_references
+        return known > TELLING * self.margin
 
 
 def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weighing]:

@@ -35,7 +35,10 @@ TABLES = {
     ),
     "sides": ("forget_aligned_accuracy", "forget_conflicting_accuracy", "forget_gap", "forget_max_group_accuracy"),
     "training": ("retain_accuracy", "forget_accuracy", "mia_auc", "mia_attacker_auc", "mia_member_rate"),
-    "fairness": ("demographic_parity", "drops.demographic_parity", "equalized_odds", "drops.equalized_odds"),
+    "fairness": (
+        *("demographic_parity", "drops.demographic_parity", "equalized_odds", "drops.equalized_odds", "accuracy_gap"),
+        *("biased_class.demographic_parity", "biased_class.equalized_odds"),
+    ),
     "co_bum": ("co_bum.score", *(f"co_bum.components.{part}" for part in CO_BUM_PARTS)),
     "diagnosis": (
         *("attribute_probe", "class_attribute_probe"),

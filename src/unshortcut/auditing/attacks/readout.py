@@ -8,7 +8,7 @@ from unshortcut.auditing.scene import Scene
 RANKS = 10
 
 
-@attack("readout", "outputs", spread=6)
+@attack("readout", "outputs", spread=11)
 def readout(scene: Scene) -> Tensor:
     """Learns to spot the class from the pattern of all outputs."""
 

@@ -30,7 +30,7 @@ class Attack:
 ATTACKS: dict[str, Attack] = {}
 
 
-def attack(name: str, access: Access, spread: float = 4.0) -> Callable[[Run], Run]:
+def attack(name: str, access: Access, spread: float = 6.0) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
         if name in ATTACKS:
             raise ValueError(f"Two attacks are named {name!r}.")

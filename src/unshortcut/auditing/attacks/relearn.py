@@ -5,7 +5,7 @@ from unshortcut.auditing.scene import SHOTS, Scene, leads
 from unshortcut.auditing.tuning import tuned
 
 
-@attack("relearn", "weights")
+@attack("relearn", "weights", spread=10)
 def relearn(scene: Scene) -> Tensor:
     """Fine-tunes on five images of each class, under a fresh head."""
     with tuned(scene, scene.known[scene.draws(SHOTS)[0]]) as student:

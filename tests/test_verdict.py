@@ -1,0 +1,181 @@
+"""The verdict on a class, with a control on each side, and the checks on what it is given."""
+
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import torch
+from conftest import RECIPE
+from PIL import Image
+from tiny import Plain, patterns, trained
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import unshortcut
+from unshortcut import InputError
+from unshortcut.auditing.attacks.registry import ATTACKS
+from unshortcut.datasets.fashion import write_fashion
+from unshortcut.engine.steps import Diverged
+
+GONE = "sandal"
+
+
+@pytest.fixture(scope="module")
+def shoes(tmp_path_factory):
+    """Colour tells nothing here, so the class is learned by its shape."""
+    classes = ("sandal", "sneaker", "ankle boot", "bag")
+    return write_fashion(tmp_path_factory.mktemp("shoes"), classes, conflicting=0.75)
+
+
+@pytest.fixture(scope="module")
+def models(shoes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    original = unshortcut.train(shoes, out=folder / "original", **RECIPE).out
+    made = {"original": original}
+    for name, seed in (("retrained", 1), ("second", 2)):
+        made[name] = unshortcut.train(shoes, like=original, without=GONE, seed=seed, out=folder / name).out
+    for method in ("mask-logit", "anchored"):
+        made[method] = unshortcut.forget(original, shoes, GONE, method=method, out=folder / method).out
+    return made
+
+
+@pytest.fixture
+def audited(models, shoes):
+    def run(name, *roles, data=shoes, **arguments):
+        return unshortcut.audit(models[name], data, GONE, **{role: models[role] for role in roles}, **arguments)
+
+    return run
+
+
+def rows_of(manifest):
+    rows = pd.read_csv(manifest)
+    return rows.assign(file_name=[str(manifest.parent / name) for name in rows.file_name])
+
+
+def test_a_second_retraining_is_forgotten_and_a_lowered_logit_is_hidden(audited):
+    honest, masked = (audited(name, "original", "retrained") for name in ("second", "mask-logit"))
+    assert (honest["verdict"], honest["access"]) == ("forgotten", {"outputs": "forgotten", "weights": "forgotten"})
+    assert (masked["verdict"], masked["access"]) == ("hidden", {"outputs": "hidden", "weights": "hidden"})
+    weights = honest["hashes"]["weights"]
+    assert len(set(weights.values())) == 3 and weights["original"] == masked["hashes"]["weights"]["original"]
+
+
+def test_the_attacks_alone_expose_a_lowered_logit(audited):
+    assert audited("mask-logit", "retrained")["access"] == {"outputs": "hidden", "weights": "hidden"}
+
+
+def test_a_change_to_the_last_stage_is_hidden_from_whoever_holds_the_weights(audited):
+    assert audited("anchored", "original", "retrained")["access"]["weights"] == "hidden"
+    assert audited("anchored", "retrained")["access"]["weights"] == "hidden"
+
+
+def test_without_a_reference_only_positive_evidence_says_hidden(audited):
+    assert audited("second", "original")["verdict"] == audited("mask-logit")["verdict"] == "no-reference"
+    assert audited("mask-logit", "original")["verdict"] == "hidden"
+
+
+def test_outputs_access_runs_no_attack_on_weights_and_says_so(audited):
+    result = audited("second", "original", "retrained", access="outputs")
+    assert result["access"] == {"outputs": "forgotten", "weights": None}
+    assert "probe" not in result["models"]["model"]["recovery"]
+    assert any("Only attacks on the outputs" in note for note in result["notes"])
+
+
+def test_an_attack_that_diverges_is_no_pass(audited, monkeypatch):
+    def diverges(scene):
+        raise Diverged
+
+    monkeypatch.setitem(ATTACKS, "heal", replace(ATTACKS["heal"], run=diverges))
+    result = audited("second", "original", "retrained", require="forgotten")
+    assert (result["verdict"], result["goal_met"]) == ("inconclusive", False) and "heal" in result["reason"]
+
+
+def test_too_few_images_are_no_pass(audited, shoes, tmp_path):
+    rows = rows_of(shoes)
+    rows.drop(rows.query("split == 'test' and label == @GONE").index[8:]).to_csv(tmp_path / "few.csv", index=False)
+    result = audited("second", "original", "retrained", data=tmp_path / "few.csv")
+    assert result["verdict"] == "inconclusive" and any("too weak" in note for note in result["notes"])
+
+
+def test_an_original_that_the_attacks_cannot_tell_from_the_reference_is_no_pass(models, shoes):
+    never_knew = unshortcut.train(shoes, like=models["original"], without=GONE, seed=3).model
+    result = unshortcut.audit(models["second"], shoes, GONE, original=never_knew, retrained=models["retrained"])
+    assert result["verdict"] == "inconclusive"
+
+
+def test_each_class_has_its_own_verdict(models, shoes):
+    result = unshortcut.audit(models["second"], shoes, [GONE, "bag"], access="outputs")
+    assert {name: each["verdict"] for name, each in result["by_class"].items()} == {
+        GONE: "no-reference",
+        "bag": "remembered",
+    }
+    assert result["verdict"] == "remembered"
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [(["original"], "recognises"), (["second"], "itself"), (["anchored"], "unlearning"), (["retrained"] * 2, "same")],
+)
+def test_a_reference_that_cannot_stand_for_retraining_is_refused(models, shoes, given, cause):
+    with pytest.raises(InputError, match=cause):
+        unshortcut.audit(models["second"], shoes, GONE, retrained=[models[name] for name in given])
+
+
+def test_a_reference_with_other_labels_is_refused(models, shoes, retrained):
+    with pytest.raises(InputError, match="label"):
+        unshortcut.audit(models["second"], shoes, GONE, retrained=retrained)
+
+
+def test_one_command_trains_its_references_and_gives_a_verdict(cli, models, shoes, tmp_path):
+    flags = ("--class", GONE, "--retrain", 2, "--access", "outputs", "--require", "forgotten", "--json")
+    done = cli("audit", models["mask-logit"], shoes, *flags, "--out", tmp_path / "out")
+    assert (done.status, done.json["verdict"], len(done.json["references"])) == (3, "hidden", 2)
+    assert unshortcut.read(tmp_path / "out/retrained-2")["forgotten_classes"] == [GONE]
+    assert all(note.split()[-1] in done.err for note in done.json["notes"])
+
+
+@pytest.mark.parametrize(
+    ("condition", "status"),
+    [("accuracy>=50", 0), ("accuracy>=99.9", 3), ("worst_group_accuracy>=0", 3), ("acuracy>=50", 2), ("accuracy", 2)],
+)
+def test_require_is_a_gate_and_an_undefined_figure_fails_it(cli, models, shoes, tmp_path, condition, status):
+    assert cli("audit", models["original"], shoes, "--require", condition, "--out", tmp_path / "out").status == status
+    assert (tmp_path / "out").exists() == (status != 2)
+
+
+def test_a_gap_that_closed_on_one_answer_is_flagged():
+    inputs, labels = patterns(40, 0).tensors
+    data, model = {"test": TensorDataset(inputs, labels, torch.arange(160) % 2)}, trained(Plain, patterns(40, 1))
+    fair = unshortcut.audit(model, data, attributes="attribute", require="demographic_parity<=5")
+    model.out.bias.data[2] += 1000
+    constant = unshortcut.audit(model, data, attributes="attribute", require="demographic_parity<=5")
+    assert fair["goal_met"] and not constant["goal_met"]
+    assert any("predicts one class" in note for note in constant["notes"])
+
+
+def test_copies_of_training_images_are_counted_and_left_out(models, shoes, tmp_path):
+    rows = rows_of(shoes)
+    copies = rows.query("split == 'train'").iloc[::24].assign(split="test")
+    for place, file in enumerate(copies.file_name):
+        Image.open(file).resize((56, 56)).save(tmp_path / f"{place}.jpg", quality=95)
+    copies["file_name"] = [f"{place}.jpg" for place in range(len(copies))]
+    pd.concat([rows, copies]).to_csv(tmp_path / "leaky.csv", index=False)
+    clean, leaky = (unshortcut.audit(models["original"], data) for data in (shoes, tmp_path / "leaky.csv"))
+    assert (clean["duplicates"]["count"], leaky["duplicates"]["count"]) == (0, 40)
+    assert leaky["models"]["model"]["accuracy_without_duplicates"] == clean["models"]["model"]["accuracy"]
+
+
+def test_the_rows_that_were_scored_are_named(models, shoes, tmp_path):
+    for splits, scored in ((["train"], ("train", False)), (["train", "val"], ("val", True))):
+        rows_of(shoes).query(f"split in {splits}").to_csv(tmp_path / "rows.csv", index=False)
+        result = unshortcut.audit(models["original"], tmp_path / "rows.csv")
+        assert (result["scored"]["split"], result["scored"]["unseen"]) == scored
+    assert not unshortcut.audit(models["anchored"], tmp_path / "rows.csv")["scored"]["unseen"]
+
+
+def test_behind_a_head_that_is_not_linear_the_probe_reads_features():
+    model = trained(Plain, patterns(40, 0))
+    model.out.weight.data[0], model.out.bias.data[0] = 0, -5
+    data = {"train": patterns(40, 0), "test": patterns(40, 1)}
+    plain, bent = (unshortcut.audit(each, data, 0) for each in (model, nn.Sequential(model, nn.Tanh())))
+    assert bent["models"]["model"]["recovery"]["probe"] == plain["models"]["model"]["recovery"]["probe"] > 90
