@@ -154,7 +154,9 @@ def test_another_folder_or_an_input_is_never_replaced(small, manifest, tmp_path,
     (tmp_path / "mine").mkdir()
     assert "exists" in cli("bench", small, "--out", tmp_path / "mine", "--data", f"mine={manifest}").err
     for out in (manifest.parent, manifest.parent / "images", small.parent):
-        assert "input" in cli("bench", small, "--out", out, "--data", f"mine={manifest}", "--overwrite").err
+        before = sorted(out.rglob("*"))
+        refused = cli("bench", small, "--out", out, "--data", f"mine={manifest}", "--overwrite")
+        assert refused.status == 2 and "are never changed" in refused.err and sorted(out.rglob("*")) == before
 
 
 def test_a_failed_cell_is_reported_and_tried_again(small, manifest, tmp_path, cli, monkeypatch):

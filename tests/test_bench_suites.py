@@ -20,13 +20,20 @@ GOOD = f"{DATASET}[methods]\nneggrad = {{}}\n"
 def test_the_papers_suites_give_every_gradient_method_one_budget(name, profile):
     suite, _ = read_suite(find_suite(name), profile, None)
     budgets = set()
-    for variant in suite.variants.values():
+    for variant in (each for row, each in suite.variants.items() if not suite.is_swept(row) and "steps" not in row):
         kind = METHODS[variant.method].options
         if issubclass(kind, StepOptions):
             options = kind(**variant.options)
             budgets.add((options.lr, options.steps, options.epochs, options.depths, options.trials, options.max_steps))
     assert len(budgets) == 1
     assert {cell.row for cell in plan(suite, list(suite.datasets), 0)} == {"original", *suite.variants}
+
+
+def test_the_sweep_gives_every_method_the_papers_protocol():
+    suite, _ = read_suite(find_suite("cupid"), "small", None)
+    swept = [variant for row, variant in suite.variants.items() if suite.is_swept(row)]
+    at_its_rate = [each for each in swept if each.options == {"lr": 1e-5, "epochs": 1, "batch_size": 64}]
+    assert len(swept) == 5 * len(at_its_rate) == 5 * len({each.method for each in swept}) == 40
 
 
 def test_a_plan_takes_seeds_in_turn_and_originals_first():
@@ -69,6 +76,8 @@ def test_a_profile_changes_only_what_it_names(tmp_path):
         (GOOD.replace("neggrad", "cupit"), "Nearest: 'cupid'"),
         (GOOD.replace("neggrad", "dfr"), "dfr is not for forget"),
         (GOOD.replace("{}", "{ lr = -1 }"), "[methods.neggrad]: Option lr"),
+        (f"{GOOD}[sweep]\nmethods = ['neggrad']", "needs methods and rates"),
+        (f"{GOOD}[sweep]\nmethods = ['mask-logit']\nrates = [1]", "[sweep]: "),
         (f"{GOOD}[tables.t]\nrows = ['delete']", "Unknown row 'delete'"),
         (f"{GOOD}[tables.t]\ncolumns = ['acuracy']", "Nearest: 'accuracy'"),
         (GOOD.replace("coat", "cot"), "Nearest: 'coat'"),

@@ -17,7 +17,6 @@ from unshortcut.auditing.evidence import Evidence
 from unshortcut.auditing.recovery import recover
 from unshortcut.auditing.verdict import verdicts
 from unshortcut.auditing.weighing import Panel
-from unshortcut.benchmark.folder import file_name, write_whole
 from unshortcut.benchmark.study import Run
 from unshortcut.errors import unknown
 from unshortcut.models.classifier import Classifier
@@ -64,12 +63,8 @@ class ClassModels:
 
     def only(self, name: str) -> Path:
         """A manifest of one class's training images."""
-        table, file = (
-            self._session.listing.table,
-            self.run.folder.data(self.run.dataset) / f"{file_name(name)}-alone.csv",
-        )
-        write_whole(file, table[(table["label"] == name) & (table["split"] == "train")].to_csv(index=False))
-        return file
+        table = self._session.listing.table
+        return self.run.rows(f"{name}-alone", table[(table["label"] == name) & (table["split"] == "train")])
 
     def retrained_folder(self, name: str, seed: int) -> Path:
         common: dict[str, Any] = {
@@ -104,7 +99,7 @@ class ClassModels:
         return self.run.kept(f"{name}-{row}", measure)
 
     def verdicts(self, name: str, model: Measured, references: list[Measured]) -> dict[str, Any]:
-        """As `audit --original --retrained` gives them."""
+        """By access, as `audit --original --retrained` gives them. `alone` is the verdict with no original or record."""
 
         def base() -> tuple[nn.Module | None, dict[str, Any]]:
             found = base_of(self._session, {"model": self.original}, None)
@@ -113,7 +108,9 @@ class ClassModels:
         original = self.attacked(name, "original", lambda: (self.original.model.copy().module, {}))
         ours, before, *theirs = (Evidence.from_json(each["evidence"]) for each in (model, original, *references))
         of_base = Evidence.from_json(found["evidence"]) if (found := self.attacked(name, "base", base)) else None
-        return verdicts(Panel(ours, before, theirs, of_base, of_base is not None), "weights")
+        panel = Panel(ours, before, theirs, of_base, of_base is not None)
+        alone = verdicts(replace(panel, original=None), "weights")["verdict"]
+        return verdicts(panel, "weights")["access"] | {"alone": alone}
 
     def _opened(self, folder: Path) -> Joined:
         return self._session.join(load_model(folder, ModelHints(), self._session.notes))

@@ -10,6 +10,7 @@ from unshortcut.api.forget import forget
 from unshortcut.api.session import Joined
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import FrozenModel, Network, batch_mean
+from unshortcut.engine.short_training import blur
 from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import WEIGHT_LAYERS, Classifier
 from unshortcut.models.retiring import retire
@@ -38,6 +39,10 @@ class Disguiser:
             "last stage trained anew": self.new_last_stage,
             "class's direction projected out": self.projected,
             "anchored": lambda: self._by_method("anchored"),
+            # Written after the attacks were final.
+            "class's units switched off": self.switched_off,
+            "random labels, then mean row": self.relabelled,
+            "three quarters kept, then fine-tuned": self.shrunk,
         }
 
     def masked(self) -> nn.Module:
@@ -75,6 +80,25 @@ class Disguiser:
         direction = nn.functional.normalize(means[0] - means[1], dim=0).to(model.device)
         projection = torch.eye(len(direction), device=model.device) - direction.outer(direction)
         return _with_head(model, nn.Sequential(_Affine(projection), model.linear_head.layers[0]))
+
+    def switched_off(self) -> nn.Module:
+        """The fifth of the last features in which the class stands out most become 0."""
+        model, generator = self._with_mean_row(), self._generator()
+        frozen = FrozenModel(model, fast=True)
+        ours, theirs = (frozen.outputs(side.sample(100, generator)).features for side in (self._forget, self._retain))
+        lead = (ours.mean(0) - theirs.mean(0)) / (theirs.std(0) + 1e-6)
+        stays = (lead < lead.quantile(0.8)).float().to(model.device)
+        return _with_head(model, nn.Sequential(_Affine(stays.diag()), model.linear_head.layers[0]))
+
+    def relabelled(self) -> nn.Module:
+        model = Classifier(self._by_method("random-label"), self._original.model.example)
+        retire(model.linear_head, [self._target])
+        return model.release()
+
+    def shrunk(self) -> nn.Module:
+        model = self._with_mean_row()
+        blur(model, 0.75)
+        return self._trained(model, share=1.0, pace=0.5, steps=2 * STEPS)
 
     def _by_method(self, method: str) -> nn.Module:
         device = self._original.model.device

@@ -83,12 +83,13 @@ def _measure(task: Task) -> Measured:
         stored = load_model(task.folder.model(cell), ModelHints(), session.notes)
         if result:
             stored = replace(stored, module=result.model, record=result.record)
-        columns = session.listing.attribute_columns(dataset.attributes)
+        is_swept = task.suite.is_swept(cell.row)
+        columns = [] if is_swept else session.listing.attribute_columns(dataset.attributes)
         joined = {"model": session.join(stored)}
         rows = Rows(session, joined["model"], as_names(dataset.target), columns, cell.seed)
         subject, evidence = rows.subject(joined["model"]), {}
         figures = model_figures(subject, conditions)
-        if subject.classes:
+        if subject.classes and not is_swept:
             recovery = recover(subject, "weights")
             figures["recovery"], evidence["evidence"] = recovery.figures, asdict(recovery.evidence)
         if subject.classes and cell.row == ORIGINAL and (base := base_of(session, joined, None)):
@@ -97,7 +98,7 @@ def _measure(task: Task) -> Measured:
             probed = with_intervals(attribute_probe=attribute_probe(subject))
             figures |= probed | {"intervals": figures["intervals"] | probed["intervals"]}
         studied = _studies(task, subject)
-        is_pictured = task.is_pictured and "grad-cam" in task.suite.figures
+        is_pictured = task.is_pictured and "grad-cam" in task.suite.figures and not is_swept
         maps = paper_measures.attention(subject, conditions) if is_pictured else {}
     record = {key: value for key, value in stored.record.items() if key != "curves"}
     content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied} | evidence

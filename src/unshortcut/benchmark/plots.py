@@ -10,10 +10,10 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from unshortcut.benchmark import paper_figures
+from unshortcut.benchmark import paper_plots
 from unshortcut.benchmark.cells import Cell
 from unshortcut.benchmark.folder import Folder, file_name, write_whole
-from unshortcut.benchmark.suite import ORIGINAL
+from unshortcut.benchmark.suite import ORIGINAL, SWEEP
 from unshortcut.benchmark.text import by_dataset, one_line
 
 _STYLE: dict[Any, Any] = {
@@ -33,18 +33,19 @@ _REFERENCES = (ORIGINAL, "retrain", "mask-logit")
 
 def write_plots(results: dict[str, Any], run: Folder, out: Path) -> None:
     with matplotlib.rc_context(_STYLE):
-        for name, figure in _figures(results, run):
+        for name, figure in _plots(results, run):
             if figure:
                 picture = io.BytesIO()
                 figure.savefig(picture, format="png", dpi=130)
                 write_whole(out / "plots" / f"{name}.png", picture.getvalue())
 
 
-def _figures(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure | None]]:
+def _plots(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure | None]]:
     suite = results["options"]["suite"]
     # A study has no grid of methods to plot.
     if "datasets" not in suite:
         return
+    swept = next((table for table in results["tables"] if table["name"] == SWEEP), None)
     for table in results["tables"]:
         yield f"table-{file_name(table['name'])}", _bars(table)
     for dataset in results["data"]:
@@ -53,9 +54,11 @@ def _figures(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure
         rows: list[str] = next((table["rows"][dataset] for table in suite["tables"] if dataset in table["rows"]), [])
         rows, name = list(dict.fromkeys([ORIGINAL, *rows])), file_name(dataset)
         if "shortcut" in suite["figures"]:
-            yield f"shortcut-{name}", paper_figures.shortcut(dataset, cells, rows)
+            yield f"shortcut-{name}", paper_plots.shortcut(dataset, cells, rows)
         if "partition" in suite["figures"]:
-            yield f"partition-{name}", paper_figures.partition(dataset, cells, suite["variants"])
+            yield f"partition-{name}", paper_plots.partition(dataset, cells, suite["variants"])
+        if swept and dataset in by_dataset(swept):
+            yield f"sweep-{name}", paper_plots.sweep(dataset, by_dataset(swept)[dataset], suite["variants"])
         maps = {row: run.load_maps(Cell(dataset, results["options"]["seed"], row)) for row in rows}
         yield f"grad-cam-{name}", _grad_cam(dataset, {row: each for row, each in maps.items() if each})
 

@@ -58,6 +58,8 @@ def _compare(suite: Suite, cell: Cell, done: dict[Cell, Content]) -> None:
     original, retrained = done.get(cell.original, {}).get("figures"), reference("retrain")
     figures["seconds"] = record["seconds"]
     figures["goal"] = None if cell.row == ORIGINAL else "met" if record["goal_met"] else "missed"
+    if suite.is_swept(cell.row):
+        return
     if original and dataset.attributes:
         figures["drops"] = drops_of(figures, original)
     if dataset.target:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from unshortcut import records
 from unshortcut.benchmark.columns import Column
 from unshortcut.benchmark.folder import MODELS_FOLDER, Folder, file_name, write_whole
@@ -34,12 +36,18 @@ class Run:
     device: str
     folder: Folder
 
+    def rows(self, name: str, table: pd.DataFrame) -> Path:
+        """A manifest of these rows."""
+        file = self.folder.data(self.dataset) / f"{file_name(name)}.csv"
+        write_whole(file, table.to_csv(index=False))
+        return file
+
     def first_rows(self, per_class: Mapping[str, int]) -> Path:
         """A manifest with at most this many rows of each class, by split."""
-        table, file = read_listing(self.manifest).table, self.folder.data(self.dataset) / "first-rows.csv"
-        kept = table[table.groupby(["label", "split"]).cumcount() < table["split"].map(per_class)]
-        write_whole(file, kept.to_csv(index=False))
-        return file
+        table = read_listing(self.manifest).table
+        return self.rows(
+            "first-rows", table[table.groupby(["label", "split"]).cumcount() < table["split"].map(per_class)]
+        )
 
     def model(self, name: str, make: Callable[[Path], object]) -> Path:
         """The folder called `name`, which `make(out)` writes unless it is there."""

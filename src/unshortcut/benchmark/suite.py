@@ -7,7 +7,9 @@ from unshortcut.engine.job import JobKind
 
 # The row of the model that every method starts from.
 ORIGINAL = "original"
-FIGURES = ("shortcut", "partition", "grad-cam")
+# The table of every method at each of some fixed rates.
+SWEEP = "sweep"
+PLOTS = ("shortcut", "partition", "grad-cam")
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,14 @@ class Suite:
     datasets: dict[str, Dataset]
     variants: dict[str, Variant]
     tables: list[Table]
+    # The names of the plots. Stored runs hold them under this key.
     figures: list[str]
 
     def seed_count(self, table: Table, dataset: str) -> int:
         count = self.datasets[dataset].seeds
         return min(count, table.seeds or count)
+
+    def is_swept(self, row: str) -> bool:
+        """A point of the sweep is measured for accuracy alone."""
+        shown_in = {table.name for table in self.tables for rows in table.rows.values() if row in rows}
+        return row != ORIGINAL and shown_in == {SWEEP} and "lr" in self.variants[row].options

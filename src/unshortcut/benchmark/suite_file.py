@@ -10,7 +10,7 @@ from unshortcut.api.train import DEFAULT_ARCH
 from unshortcut.benchmark.columns import COLUMNS
 from unshortcut.benchmark.sections import Section, merged
 from unshortcut.benchmark.study import STUDIES
-from unshortcut.benchmark.suite import FIGURES, ORIGINAL, Dataset, Suite, Table, Variant
+from unshortcut.benchmark.suite import ORIGINAL, PLOTS, SWEEP, Dataset, Suite, Table, Variant
 from unshortcut.datasets.fashion import CLASSES
 from unshortcut.datasets.filters import parse_filter
 from unshortcut.engine.search import StepOptions
@@ -21,11 +21,12 @@ from unshortcut.models.timm_format import require_architecture
 from unshortcut.options import build_options
 
 PACKAGED = Path(__file__).with_name("suites")
-_KEYS = ("seeds", "figures", "train", "budget", "datasets", "methods", "tables")
+_KEYS = ("seeds", "plots", "figures", "sweep", "train", "budget", "datasets", "methods", "tables")
 _DEFAULT_COLUMNS = {
     "forget": ["retain_accuracy", "forget_accuracy", "recovery.rebias", "recovery.relearn", "verdict"],
     "debias": ["accuracy", "worst_group_accuracy", "drops.demographic_parity", "drops.equalized_odds"],
 }
+_SWEPT_COLUMNS = ["train.retain_accuracy", "train.forget_accuracy", "retain_accuracy", "forget_accuracy"]
 
 
 def find_suite(suite: PathLike) -> Path:
@@ -64,9 +65,16 @@ def read_suite(file: Path, profile: str | None, seeds: int | None) -> tuple[Suit
         part.require_known("row", skipped[name], variants)
     described = top.sections("tables") or {"results": top.section("tables")}
     tables = [_table(name, part, datasets, variants, skipped) for name, part in described.items()]
-    top.require_known("figure", top.names("figures"), FIGURES)
+    if "sweep" in top.values:
+        swept = _swept(top.section("sweep"), variants)
+        variants |= swept
+        table = {key: value for key, value in top.section("sweep").values.items() if key in ("datasets", "seeds")}
+        table |= {"title": "Every method at fixed rates", "rows": [ORIGINAL, *swept], "columns": _SWEPT_COLUMNS}
+        tables.append(_table(SWEEP, Section(table, top.origin, "sweep"), datasets, variants, skipped))
+    plots = top.names("plots") or top.names("figures")
+    top.require_known("plot", plots, PLOTS)
     manifests = {name: text for name, part in parts.items() if (text := part.text("manifest"))}
-    suite = Suite(file.stem, profile, datasets, variants, tables, top.names("figures"))
+    suite = Suite(file.stem, profile, datasets, variants, tables, plots)
     return suite, {name: file.parent / Path(text).expanduser() for name, text in manifests.items()}
 
 
@@ -120,6 +128,21 @@ def _variant(name: str, part: Section, budget: dict[str, Any]) -> Variant:
     with part.blamed():
         typed = asdict(build_options(method.options, options, method.name))
     return Variant(method.name, {key: typed[key] for key in (key.replace("-", "_") for key in options)})
+
+
+def _swept(part: Section, variants: dict[str, Variant]) -> dict[str, Variant]:
+    part.allow("methods", "rates", "options", "datasets", "seeds")
+    names, rates = part.names("methods"), part.values.get("rates")
+    if not (names and isinstance(rates, list) and rates and all(type(rate) in (int, float) for rate in rates)):
+        raise part.error('A sweep needs methods and rates, such as methods = ["neggrad"] and rates = [1e-5, 1e-4].')
+    rows = {
+        f"{name} at {rate:g}": part.section("options").values | {"method": name, "lr": rate}
+        for name in names
+        for rate in rates
+    }
+    for taken in rows.keys() & variants.keys():
+        raise part.error(f"The sweep makes the row {taken!r}. Give the one under [methods] another name.")
+    return {row: _variant(row, Section(values, part.origin, part.path), {}) for row, values in rows.items()}
 
 
 def _table(

@@ -13,6 +13,7 @@ from unshortcut.benchmark.disguises import Disguiser
 from unshortcut.benchmark.study import Line, Run, study
 
 _VERDICTS = {"outputs": COLUMNS["access.outputs"], "weights": COLUMNS["access.weights"]}
+_ALONE = {"alone": Column("Without --original", "forgotten", None)}
 _AGAINST_RETRAINING = {
     "accuracy": Column("RA less retrained's", "higher"),
     "above": Column("Most above", "lower"),
@@ -21,8 +22,8 @@ _AGAINST_RETRAINING = {
     "goal": COLUMNS["goal"],
 }
 TABLES = {
-    "honest": ("Each retraining, audited against the next seed's", _VERDICTS),
-    "disguises": ("Disguises, which must not pass", _VERDICTS),
+    "honest": ("Each retraining, audited against the next seed's", _VERDICTS | _ALONE),
+    "disguises": ("Disguises, which must not pass", _VERDICTS | _ALONE),
     "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING),
 }
 # The profile "small" disguises only this many classes, and runs all but the default with one seed.
@@ -37,7 +38,7 @@ def classes(run: Run) -> Iterator[Line]:
         references = [models.retrained(name, seed) for seed in run.seeds]
         for turn, seed in enumerate(run.seeds if len(references) > 1 else []):
             found = models.verdicts(name, references[turn], [references[(turn + 1) % len(references)]])
-            yield Line("honest", name, seed, found["access"])
+            yield Line("honest", name, seed, found)
         if not is_small or place < SMALL_DISGUISED:
             yield from _disguises(models, name, references[0])
         for seed in run.seeds:
@@ -61,7 +62,7 @@ def _disguises(models: ClassModels, name: str, reference: Measured) -> Iterator[
     disguiser = Disguiser(models.original, models.original_folder, models.manifest, name, seed)
     for title, make in disguiser.disguises.items():
         measured = models.attacked(name, title, lambda make=make: (make(), {}))  # type: ignore[misc]
-        yield Line("disguises", f"{name}: {title}", seed, models.verdicts(name, measured, [reference])["access"])
+        yield Line("disguises", f"{name}: {title}", seed, models.verdicts(name, measured, [reference]))
 
 
 def _forgotten(models: ClassModels, name: str, seed: int, row: str, **arguments: Any) -> Measured:
@@ -92,7 +93,7 @@ def _line(models: ClassModels, name: str, seed: int, method: str, ours: Measured
         return float(figure(ours) - sum(map(figure, references)) / len(references))
 
     leads = {attack: lead(lambda each, attack=attack: each["figures"][attack]) for attack in ATTACKS}
-    values = models.verdicts(name, ours, references)["access"] | {"leads": leads}
+    values = models.verdicts(name, ours, references) | {"leads": leads}
     values |= {"accuracy": lead(lambda each: each["evidence"]["retain_accuracy"][0])}
     values |= {"above": max(leads.values()), "below": min(leads.values()), "time": _time_share(ours, references)}
     return Line(

@@ -1,4 +1,4 @@
-"""Figures 1 and 4 of the CUPID paper, for one dataset's finished cells."""
+"""Figures 1 and 4 of the CUPID paper and the sweep of rates, for one dataset's finished cells."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from unshortcut.benchmark.text import one_line
+from unshortcut.catalogue import value_at
 
 Cells = list[dict[str, Any]]
 
@@ -71,6 +72,31 @@ def partition(dataset: str, cells: Cells, variants: dict[str, Any]) -> Figure | 
         axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1", "2", "5", "10", "20", "50", "100"])
         axes.minorticks_off()
         axes.legend()
+    return figure
+
+
+def sweep(dataset: str, rows: list[dict[str, Any]], variants: dict[str, Any]) -> Figure | None:
+    """Forget against retain accuracy. Each method's line follows its rate upwards, from the original."""
+    points = pd.DataFrame(
+        {key: value["mean"] for key, value in row["values"].items()}
+        | {key: value_at(variants.get(row["row"]), path) for key, path in (("method", "method"), ("lr", "options.lr"))}
+        for row in rows
+        if row["seeds"]
+    )
+    if "train.forget_accuracy" not in points or points["lr"].isna().all():
+        return None
+    figure = Figure(figsize=(10, 4.2))
+    rates = ", ".join(f"{rate:g}" for rate in sorted(points["lr"].dropna().unique()))
+    figure.suptitle(f"Fixed rates on {one_line(dataset)}: {rates}. The top left corner is best.")
+    start = points[points["method"].isna()]
+    for axes, prefix, split in zip(figure.subplots(1, 2), ("train.", ""), ("Training", "Test"), strict=True):
+        across, up = f"{prefix}forget_accuracy", f"{prefix}retain_accuracy"
+        for name, part in points.groupby("method", sort=False):
+            line = pd.concat([start, part.sort_values("lr")])
+            axes.plot(line[across], line[up], marker=".", label=name, linewidth=2.5 if name == "cupid" else 1)
+        axes.plot(start[across], start[up], "k*", markersize=11, label="original")
+        axes.set(title=f"{split} images", xlabel="Forget accuracy, %", ylabel="Retain accuracy, %")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
     return figure
 
 

@@ -7,6 +7,7 @@ import copy
 import time
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 import timm
 import torch
@@ -16,14 +17,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from unshortcut.datasets.readers import read_listing
-from unshortcut.models.hardware import choose_device
 
 BATCH_SIZE = 32
 RATE = 1e-5
 
 
-def run(method: str, folder: str, data: str, name: str, steps: int) -> float:
-    device = choose_device(None)
+def run(method: str, folder: Path, data: Path, name: str, steps: int, device: str) -> float:
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).to(device).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     names, rows = model.pretrained_cfg["label_names"], read_listing(data).table.query("split == 'train'")
@@ -35,7 +34,7 @@ def run(method: str, folder: str, data: str, name: str, steps: int) -> float:
     def loader(forget: bool) -> DataLoader:
         chosen = rows[(rows["label"] == name) == forget]
         items = list(zip(chosen["file_name"], chosen["label"], strict=True))
-        return DataLoader(items, BATCH_SIZE, shuffle=True, collate_fn=collate)
+        return DataLoader(items, BATCH_SIZE, shuffle=True, collate_fn=collate)  # type: ignore[arg-type]
 
     def endless(forget: bool) -> Iterator[tuple[Tensor, Tensor]]:
         while True:

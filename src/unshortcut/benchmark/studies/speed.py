@@ -1,0 +1,103 @@
+"""The study `speed`: what forgetting and auditing a class cost beside retraining, and how that grows with DATA."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from unshortcut.api.audit import audit
+from unshortcut.api.forget import forget
+from unshortcut.api.session import Session
+from unshortcut.benchmark import plain_loops
+from unshortcut.benchmark.class_models import DATASETS, PROFILES, ClassModels
+from unshortcut.benchmark.columns import Column
+from unshortcut.benchmark.study import Line, Run, study
+from unshortcut.benchmark.timing import isolated
+from unshortcut.datasets.readers import read_listing
+from unshortcut.engine.sharpness import sharpness
+from unshortcut.models.loading import ModelHints, load_model
+
+STEPS, SHARPNESS_IMAGES = 20, 64
+_COST = {"share": Column("Share of retraining's time", "lower", 2), "mib": Column("Peak MiB", "lower", 0)}
+_COST |= {"tenfold": Column("Time at ten times the retain images", "lower", 2)}
+_COST |= {"tenfold_mib": Column("Memory at ten times", "lower", 2)}
+_SPEED_UP = {"speed": Column("Times as fast", "higher", 2), "spearman": Column("Spearman", "higher", 4)}
+TABLES = {"cost": ("Against retraining", _COST), "plain": ("Against the plain form of the same method", _SPEED_UP)}
+
+
+@study("speed", datasets=DATASETS, tables=TABLES, profiles=PROFILES)
+def speed(run: Run) -> Iterator[Line]:
+    """On the first class, or the first that --only names."""
+    models, seed = ClassModels(run), run.seeds[0]
+    name, original, data = models.classes[0], models.original_folder, models.manifest
+    table = read_listing(data).table
+    retained = table[(table["label"] != name) & (table["split"] == "train")]
+    larger = run.rows("tenfold", pd.concat([table, *[retained] * 9]))
+
+    def timed(title: str, work: Callable[..., object], *arguments: Any, **options: Any) -> dict[str, float]:
+        return run.kept(f"{name}-{title}", partial(isolated, work, *arguments, **options))
+
+    def method(title: str, rows: Path, **arguments: Any) -> dict[str, float]:
+        return timed(title, _forgetting, original, rows, name, seed=seed, device=run.device, **arguments)
+
+    retraining = method("retrain", data, method="retrain")
+
+    def line(title: str, cost: dict[str, float], tenfold: dict[str, float] | None = None) -> Line:
+        values = {"seconds": cost["seconds"], "share": cost["seconds"] / retraining["seconds"], "mib": cost.get("mib")}
+        if tenfold:
+            values |= {"tenfold": tenfold["seconds"] / cost["seconds"], "tenfold_mib": tenfold["mib"] / cost["mib"]}
+        return Line("cost", title, seed, values)
+
+    yield line("retrain", retraining)
+    for each in ("rewind", "anchored"):
+        yield line(each, method(each, data, method=each), method(f"{each}-tenfold", larger, method=each))
+    yield line("anchored, class alone", method("alone", models.only(name), access="outputs"))
+    yield line("the same, as a whole command", run.kept(f"{name}-command", partial(_command, models, name)))
+    judged = models.retrained_folder(name, seed + 1)
+    for title, more in (("audit", {}), ("audit, with the original", {"original": original})):
+        for access in ("weights", "outputs"):
+            given = {"retrained": models.retrained_folder(name, seed), "access": access, "device": run.device, **more}
+            yield line(f"{title}, {access}", timed(f"{title}-{access}", _auditing, judged, data, name, **given))
+    for each in ("neggrad", "salun", "scrub"):
+        ours = method(f"{each}-steps", data, method=each, options={"lr": plain_loops.RATE, "steps": STEPS})
+        theirs = timed(f"{each}-plain", plain_loops.run, each, original, data, name, STEPS, run.device)
+        yield Line("plain", each, seed, {"speed": theirs["seconds"] / ours["seconds"]})
+    yield Line("plain", "sharpness", seed, run.kept(f"{name}-sharpness", partial(_sharpness, models, name)))
+
+
+def _forgetting(*sources: Any, **arguments: Any) -> float:
+    return float(forget(*sources, **arguments).record["seconds"])
+
+
+def _auditing(*sources: Any, **arguments: Any) -> None:
+    with TemporaryDirectory() as scratch:
+        audit(*sources, **arguments, out=Path(scratch, "out"))
+
+
+def _command(models: ClassModels, name: str) -> dict[str, float]:
+    command: list[Any] = [sys.executable, "-m", "unshortcut", "forget", models.original_folder, models.only(name)]
+    with TemporaryDirectory() as scratch:
+        flags = ["--class", name, "--device", models.run.device, "--out", Path(scratch, "out")]
+        start = time.perf_counter()
+        subprocess.run([*command, *flags], check=True, capture_output=True)
+        return {"seconds": time.perf_counter() - start}
+
+
+def _sharpness(models: ClassModels, name: str) -> dict[str, float]:
+    """CUPID's batched form against the loop over images."""
+    session = Session(models.manifest, out=None, overwrite=False, other_inputs=[], device=models.run.device)
+    joined = session.join(load_model(models.original_folder, ModelHints(), session.notes))
+    chosen = joined.images.of_classes(joined.outputs_named([name]))[:SHARPNESS_IMAGES]
+    chosen.inputs()  # Decoded beforehand, so that neither form pays for it.
+    values, seconds = {}, {}
+    for form in ("fast", "exact"):
+        start = time.perf_counter()
+        values[form] = sharpness(joined.model, chosen, exact=form == "exact").numpy()
+        seconds[form] = time.perf_counter() - start
+    return {"speed": seconds["exact"] / seconds["fast"], "spearman": pd.DataFrame(values).corr("spearman").iloc[0, 1]}
