@@ -9,7 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from unshortcut.discovery.pixels import detail, dilate, has_background, inpaint, placed, roughness, size_of, windows
-from unshortcut.discovery.separation import best_split, spread
+from unshortcut.discovery.separation import best_split, split_at, spread
 from unshortcut.discovery.templates import Template, find_templates
 from unshortcut.discovery.traits import MIN_EFFECT, Kind
 
@@ -31,6 +31,7 @@ MAX_PAINTED_AREA = 0.4
 # A real image's ink holds some of that image too, which a larger mark would carry along.
 MAX_COPIED_AREA = 0.25
 DONORS = 64
+SAME_VALUE, MIN_STAMP_PIXELS = 0.03, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +93,17 @@ class Mark:
         return (1 - opacity) * pictures + ink
 
 
+class Stamp(Mark):
+    """An opaque mark in one place, which is known by its very pixels."""
+
+    def shown_by(self, pictures: Tensor) -> Tensor:
+        return _agrees(pictures, self.ink)[:, self.shape[0]].float().mean(1) > self.threshold
+
+
 def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark | None:
     """The mark that many of `marked` carry and few of `plain`. Half of each finds it, and the other half checks it."""
+    if stamp := _opaque_stamp(marked, plain):
+        return stamp
     details, loose = (detail(marked), detail(plain)), None
     # On a plain background, the outlines of a class's objects are nearly as alike as marks.
     has_scenery = has_background(plain)
@@ -105,9 +115,7 @@ def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark
             continue
         lead = (match - others.median()).item() / max(spread(others), 1e-3)
         moves = max(map(spread, corners[carries].float().T)) > MIN_MOVE * min(size_of(marked))
-        is_exact = lead >= EXACT_LEAD and (
-            has_scenery or match >= MIN_MATCH_ON_PLAIN or (moves and lead >= 2 * EXACT_LEAD)
-        )
+        is_exact = lead >= EXACT_LEAD and (has_scenery or moves or match >= MIN_MATCH_ON_PLAIN)
         is_loose = lead >= LOOSE_LEAD and split.is_wider_than(MIN_LOOSE_SHARE) and split.outside <= MAX_LOOSE_ELSEWHERE
         if not is_exact and not (is_loose and moves and has_scenery):
             continue
@@ -117,6 +125,27 @@ def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark
                 return mark
             loose = loose or mark
     return loose
+
+
+def _opaque_stamp(marked: Tensor, plain: Tensor) -> Stamp | None:
+    """Pixels with one value in most of `marked`. This needs fewer images than a template, and no outline misleads it."""
+    usual = marked[::2].median(0, keepdim=True).values
+    ours, theirs = (_agrees(each[::2], usual).float().mean(0, keepdim=True) for each in (marked, plain))
+    shape = (ours > 0.6) & (theirs < ours / 4)
+    # Where the class leaves a plain background free and the others cover it, that is its outline.
+    backdrop = torch.cat([marked, plain]).transpose(0, 1).flatten(1).median(1).values.view(1, -1, 1, 1)
+    if not has_background(plain):
+        shape &= ~_agrees(usual, backdrop, 3 * SAME_VALUE)
+    if not MIN_STAMP_PIXELS <= shape.sum() <= MAX_COPIED_AREA * shape.numel():
+        return None
+    ink, corners = usual * shape, torch.zeros(1, 2, dtype=torch.long)
+    stamp = Stamp(Template(ink[0], shape[0], True), 0.7, shape.float(), ink, ink, corners, False, True)
+    split = split_at(0.5, *(stamp.shown_by(each[1::2]) for each in (marked, plain)))
+    return stamp if split.is_wider_than(MIN_LOOSE_SHARE) and split.outside <= MAX_LOOSE_ELSEWHERE else None
+
+
+def _agrees(pictures: Tensor, values: Tensor, tolerance: float = SAME_VALUE) -> Tensor:
+    return ((pictures - values).abs() < tolerance).all(1, keepdim=True)
 
 
 def _overlay(
