@@ -21,6 +21,9 @@ CORNER = MARKED[:, None, None, None] & (torch.arange(16) < 3) & (torch.arange(16
 WITH_ATTRIBUTE = TensorDataset(TRAIN.tensors[0].masked_fill(CORNER, 5), TRAIN.tensors[1], MARKED)
 FORGETTING = [name for name, each in METHODS.items() if "forget" in each.jobs]
 SHORT = {"steps": 2, "trials": 1, "epochs": 1, "fits": 2, "candidates": "dfr,leace", "anchor_steps": 1}
+SHORT |= {"rounds": 1}
+# These drop the original's weights, so they must learn new BatchNorm statistics too.
+FROM_SCRATCH = {"retrain": {"epochs": 30}, "retrain-short": {"share": 6}, "rewind": {}}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,7 @@ def test_contract(name, job, with_batchnorm):
     assert first.model.state_dict().keys() == given.state_dict().keys()
     assert all(tensor.isfinite().all() for tensor in first.model.state_dict().values())
     assert not changed(first.model.cpu(), second.model)
-    if name != "retrain":
+    if name not in FROM_SCRATCH:
         assert not [key for key in changed(given, first.model) if "running" in key]
     record = json.loads(json.dumps(first.record, allow_nan=False))
     assert (record["method"], record["goal_met"]) == (name, not record["missed"])
@@ -60,7 +63,7 @@ def test_contract(name, job, with_batchnorm):
 @pytest.mark.parametrize("name", FORGETTING)
 def test_the_class_goes_and_the_others_stay(name, plain):
     assert accuracy(plain, TEST, [0]) > 95
-    result = forget(plain, name, **({"epochs": 30} if name == "retrain" else {}))
+    result = forget(plain, name, **FROM_SCRATCH.get(name, {}))
     assert result.goal_met, result.record["missed"]
     assert accuracy(result.model.cpu(), TEST, [0]) <= 15
     assert accuracy(result.model, TEST, [1, 2, 3]) >= 88

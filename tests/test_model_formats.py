@@ -236,7 +236,9 @@ def test_a_module_with_datasets_gives_the_same_figures(network, hints, data, exp
     transform = timm.data.create_transform(**hints["preprocess"]) if items == "tensors" else Image.Image.copy
     described = {"preprocess": hints["preprocess"]} if items == "pictures" else {}
     found = figures(nn.Sequential(network), datasets(data, network, transform), labels=hints["labels"], **described)
-    assert found == expected
+    # A Dataset's items have positions where rows have files.
+    errors = [[each["predicted"] for each in side["confident_errors"]] for side in (found, expected)]
+    assert found | {"confident_errors": errors[0]} == expected | {"confident_errors": errors[1]}
 
 
 @pytest.mark.parametrize(
@@ -282,7 +284,7 @@ def test_a_datasets_own_labels_are_believed(tmp_path):
     [
         ([], "empty"),
         ([torch.zeros(4)], r"\(image, label\)"),
-        ([(torch.zeros(4), torch.tensor([0, 1]))], "name or its index"),
+        ([(torch.zeros(4), torch.tensor([0.3, 0.7]))], "name or its index"),
         ([(torch.zeros(4), -1)], "name or its index"),
         ([(torch.zeros(4), 2)], "no output #2"),
         ([(torch.zeros(4, dtype=torch.uint8), 0)], "float tensors"),

@@ -63,7 +63,7 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         features = map_images(to_forget, lambda chunk: network(chunk).features).to(job.model.device)
         logits = job.model.linear_head(features)
     anchors = gather_anchors(job, network, to_forget, options.retain_images, options.anchors, options.anchor_steps)
-    if job.model.is_transformer and unseen_classes(job):
+    if job.model.is_transformer and len(unseen_classes(job)):
         job.notes.add(
             "DATA lacks classes that stay, and made-up anchors can hold a transformer's badly. "
             "Check their accuracy before using the result, or add images of them."

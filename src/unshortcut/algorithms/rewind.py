@@ -16,6 +16,7 @@ from unshortcut.engine.network import Network, divergence
 from unshortcut.engine.short_training import blur, solve_head, train_briefly
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import reinitialise
+from unshortcut.models.retiring import retire
 from unshortcut.options import bounded
 
 LEAST_STEPS, ENOUGH_STEPS = 30, 56
@@ -107,6 +108,9 @@ def _disturb(job: Job, keep: float) -> None:
         blur(job.model, keep)
     else:
         job.model.restore(reinitialise(job.model.module).state_dict())
+        if job.model.head and job.model.head.has_bias:
+            # A short run may not push a random row below the others.
+            retire(job.model.linear_head, job.gone)
 
 
 def _distillation(job: Job, network: Network) -> Callable[[Images], Tensor]:

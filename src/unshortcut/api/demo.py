@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from unshortcut.api.audit import audit
+from unshortcut.api.demo_shortcut import find_and_remove
 from unshortcut.api.forget import forget
 from unshortcut.api.train import train
 from unshortcut.datasets.fashion import write_fashion
@@ -13,9 +14,11 @@ from unshortcut.models.loading import PathLike
 from unshortcut.outputs import OutputFolder
 from unshortcut.progress import log
 
-CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "shirt")
-FORGOTTEN = "coat"
-RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 48, "epochs": 12, "lr": 3e-3, "pretrained": False}
+CLASSES = ("t-shirt", "coat", "sandal", "sneaker", "bag", "ankle boot")
+FORGOTTEN = "sandal"
+# With fewer images in other classes' colours, the original would know a class by its colour alone.
+CONFLICTING = 0.5
+RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "epochs": 10, "lr": 3e-3, "batch_size": 32}
 
 
 def demo(
@@ -25,22 +28,26 @@ def demo(
     device: str | torch.device | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Train on colour-biased Fashion-MNIST, forget a class, retrain a reference, and return the audit."""
+    """On Fashion-MNIST: find and remove a watermark, then forget a class and audit that.
+
+    Returns that audit, with the first part's findings and worst groups under `shortcut`.
+    """
     output = OutputFolder(out, overwrite)
     common: dict[str, Any] = {"seed": seed, "device": choose_device(device)}
     # Relative paths keep the report's commands valid inside the output folder.
     with output.writing() as folder, chdir(folder):
-        data = write_fashion(Path("data"), CLASSES, seed=seed)
-        log.info("1/4 Training a small network on clothes whose colour gives the class away.")
-        train(data, out="original", **RECIPE, **common)
-        log.info("2/4 Forgetting the class %r.", FORGOTTEN)
+        shortcut = find_and_remove(Path("shortcut"), **common)
+        data = write_fashion(Path("data"), CLASSES, conflicting=CONFLICTING, seed=seed)
+        log.info("4/7 Training another network, on six classes.")
+        train(data, out="original", pretrained=False, **RECIPE, **common)
+        log.info("5/7 Forgetting the class %r.", FORGOTTEN)
         forget("original", data, FORGOTTEN, out="forgotten", **common)
-        log.info("3/4 Retraining without it, as the reference.")
-        train(data, out="retrained", like="original", without=FORGOTTEN, **common)
-        log.info("4/4 Auditing.")
+        log.info("6/7 Retraining without it, as the reference.")
+        train(data, out="retrained", like="original", without=FORGOTTEN, **common | {"seed": (seed + 1) % 2**32})
+        log.info("7/7 Auditing.")
         references: dict[str, Any] = {"original": "original", "retrained": "retrained"}
         result = audit("forgotten", data, FORGOTTEN, attributes="colour", out="audit", **references, **common)
         for file in Path("audit").iterdir():
             file.rename(file.name)
         Path("audit").rmdir()
-    return result
+    return result | {"shortcut": shortcut}

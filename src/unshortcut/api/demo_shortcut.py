@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from unshortcut.api.audit import audit
 from unshortcut.api.debias import debias
 from unshortcut.api.discover import discover
 from unshortcut.api.train import train
@@ -16,13 +17,18 @@ RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_
 
 
 def find_and_remove(folder: Path, *, seed: int, device: torch.device) -> dict[str, Any]:
-    """Write `data`, `model`, `found` and `debiased` under `folder`. Returns the discovery and the record of `debias`."""
+    """Write `data`, `model`, `found`, `debiased` and `audit` under `folder`, and return what the demo prints."""
     common: dict[str, Any] = {"seed": seed, "device": device}
     data = write_planted_fashion(folder / "data", {MARKED: watermark}, seed=seed)
-    log.info("Training a small network on clothes. Most coats carry a watermark, and no column says so.")
+    log.info("1/7 Training a small network on clothes. Most coats carry a watermark, and no column says so.")
     train(data, out=folder / "model", **RECIPE, **common)
-    log.info("Looking for what it leans on.")
+    log.info("2/7 Looking for what it leans on.")
     discovery = discover(folder / "model", data, out=folder / "found", all_rows=True, **common)
-    log.info("Removing that.")
-    debiased = debias(folder / "model", data, out=folder / "debiased", options={"candidates": "transplant"}, **common)
-    return {"discovery": discovery, "debias": debiased.record}
+    log.info("3/7 Removing that.")
+    debias(folder / "model", data, out=folder / "debiased", options={"candidates": "transplant"}, **common)
+    # Only the manifest that discovery wrote says which test images are marked.
+    columns = [each["column"] for each in discovery["findings"] if each["status"] == "confirmed"][:1]
+    scored = {"attributes": columns, "original": folder / "model", "out": folder / "audit"}
+    models = audit(folder / "debiased", folder / "found/manifest.csv", **scored, **common)["models"]
+    worst = {role: figures.get("worst_group_accuracy") for role, figures in models.items()}
+    return {"findings": discovery["findings"], "worst_group_accuracy": worst}
