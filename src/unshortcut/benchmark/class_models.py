@@ -99,7 +99,7 @@ class ClassModels:
         return self.run.kept(f"{name}-{row}", measure)
 
     def verdicts(self, name: str, model: Measured, references: list[Measured]) -> dict[str, Any]:
-        """By access, as `audit --original --retrained` gives them. `alone` is the verdict with no original or record."""
+        """By access, as `audit --original --retrained` gives them. `alone` is without the original or a record."""
 
         def base() -> tuple[nn.Module | None, dict[str, Any]]:
             found = base_of(self._session, {"model": self.original}, None)

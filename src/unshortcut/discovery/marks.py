@@ -128,7 +128,7 @@ def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark
 
 
 def _opaque_stamp(marked: Tensor, plain: Tensor) -> Stamp | None:
-    """Pixels with one value in most of `marked`. This needs fewer images than a template, and no outline misleads it."""
+    """Pixels with one value in most of `marked`. Unlike a template, it needs few images and ignores outlines."""
     usual = marked[::2].median(0, keepdim=True).values
     ours, theirs = (_agrees(each[::2], usual).float().mean(0, keepdim=True) for each in (marked, plain))
     shape = (ours > 0.6) & (theirs < ours / 4)

@@ -28,10 +28,10 @@ class ForgetGoal:
     check_every = 1
 
     def __init__(
-        self, original: Predict, train: Images, val: Images, gone: list[int], held_out: bool, generator: torch.Generator
+        self, original: Predict, train: Images, val: Images, gone: list[int], limit: float, generator: torch.Generator
     ) -> None:
         self._original, self._gone = original, gone
-        self._limit = HELD_OUT_LIMIT if held_out else LIMIT
+        self._limit = limit
         forget_val, forget_train = val.of_classes(gone), train.of_classes(gone)
         self.to_forget = _topped_up(forget_val, forget_train, FORGET_IMAGES, generator)
         self.retain = _topped_up(val - forget_val, train - forget_train, RETAIN_IMAGES, generator, least=32)

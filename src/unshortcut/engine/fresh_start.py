@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.engine.forget_goal import ForgetGoal
+from unshortcut.engine.forget_goal import LIMIT, ForgetGoal
 from unshortcut.engine.goal import Check
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Predict
@@ -17,6 +17,8 @@ MOST_SPEED_UP = 5.0
 ZOOM = 0.85
 # A model that loses more points than this on mirrored images cannot be judged on them.
 MIRROR_COST = 10.0
+# The original still does about this much better on mirrored copies of its training images than on unseen ones.
+MIRROR_EDGE = 5.0
 
 
 def matched_rate(job: Job, recipe: Recipe, steps: int) -> float:
@@ -48,17 +50,19 @@ class FreshStartJudge:
         if not is_fair or (plain.figures["forget_accuracy"] > mirrored.figures["forget_accuracy"]):
             return plain
         self.judged_on = "mirrored copies of held-out training rows"
-        return mirrored
+        return replace(mirrored, figures=mirrored.figures | {"original_edge": MIRROR_EDGE})
 
     @staticmethod
     def shortfall(check: Check) -> float:
-        return check.figures["original_retain_accuracy"] - check.figures["retain_accuracy"]
+        figures = check.figures
+        return figures["original_retain_accuracy"] - figures.get("original_edge", 0) - figures["retain_accuracy"]
 
     @cached_property
     def _mirrored_goal(self) -> ForgetGoal:
         job = self._job
         train, val = (replace(images, edit=_mirrored) for images in (job.train, job.val))
-        return ForgetGoal(job.original.predict, train, val, job.gone, False, torch.Generator().manual_seed(job.seed))
+        generator = torch.Generator().manual_seed(job.seed)
+        return ForgetGoal(job.original.predict, train, val, job.gone, LIMIT + MIRROR_EDGE, generator)
 
 
 def _mirrored(inputs: Tensor, rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
-from unshortcut.engine.forget_goal import CLEAN_DAMAGE, ForgetGoal
+from unshortcut.engine.forget_goal import CLEAN_DAMAGE, HELD_OUT_LIMIT, LIMIT, ForgetGoal
 from unshortcut.engine.goal import Check
 from unshortcut.engine.network import FrozenModel, Predict
 from unshortcut.models.classifier import Classifier
@@ -26,11 +26,12 @@ def forget_goal(
     held_out: bool,
     generator: torch.Generator,
 ) -> ForgetGoal:
+    limit = HELD_OUT_LIMIT if held_out else LIMIT
     if train.task.is_multi_label:
-        return LabelGoal(original.predict, train, val, gone, held_out, generator)
+        return LabelGoal(original.predict, train, val, gone, limit, generator)
     if model.prompts is not None:
-        return PromptGoal(model.prompts, original.predict, train, val, gone, held_out, generator)
-    return ForgetGoal(original.predict, train, val, gone, held_out, generator)
+        return PromptGoal(model.prompts, original.predict, train, val, gone, limit, generator)
+    return ForgetGoal(original.predict, train, val, gone, limit, generator)
 
 
 class PromptGoal(ForgetGoal):
