@@ -25,7 +25,8 @@ def find_and_remove(folder: Path, *, seed: int, device: torch.device) -> dict[st
     log.info("2/7 Looking for what it leans on.")
     discovery = discover(folder / "model", data, out=folder / "found", all_rows=True, **common)
     log.info("3/7 Removing that.")
-    debias(folder / "model", data, out=folder / "debiased", options={"candidates": "transplant"}, **common)
+    # Naming the method and its rate spares the demo the search among nine methods.
+    debias(folder / "model", data, out=folder / "debiased", method="transplant", options={"lr": RECIPE["lr"]}, **common)
     # Only the manifest that discovery wrote says which test images are marked.
     columns = [each["column"] for each in discovery["findings"] if each["status"] == "confirmed"][:1]
     scored = {"attributes": columns, "original": folder / "model", "out": folder / "audit"}

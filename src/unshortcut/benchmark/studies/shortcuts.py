@@ -33,7 +33,7 @@ SIZES = {"small": {"train": 300, "val": 60, "test": 200}, "full": {"train": 500,
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("cifar10", "small"): {"size": 32, "epochs": 4},
     ("cifar10", "full"): {"size": 48},
-    ("waterbirds", "small"): {"size": 128, "epochs": 1},
+    ("waterbirds", "small"): {"size": 128, "epochs": 3, "lr": 5e-4},
     ("waterbirds", "full"): {"size": 128},
 }
 TINY_RECIPE = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}
