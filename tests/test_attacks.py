@@ -21,7 +21,7 @@ def faint(per_class, seed):
     """So noisy that no attack is at 100, where a change would not show."""
     inputs, labels = patterns(per_class, seed).tensors
     noise = torch.randn(inputs.shape, generator=torch.Generator().manual_seed(seed + 50))
-    return TensorDataset((inputs + 5 * noise) / 5, labels)
+    return TensorDataset((inputs + 12 * noise) / 12, labels)
 
 
 DATA = {"train": faint(100, 0), "test": faint(100, 1)}

@@ -170,7 +170,8 @@ def test_the_rows_that_were_scored_are_named(models, shoes, tmp_path):
         rows_of(shoes).query(f"split in {splits}").to_csv(tmp_path / "rows.csv", index=False)
         result = unshortcut.audit(models["original"], tmp_path / "rows.csv")
         assert (result["scored"]["split"], result["scored"]["unseen"]) == scored
-    assert not unshortcut.audit(models["anchored"], tmp_path / "rows.csv")["scored"]["unseen"]
+    fitted = unshortcut.debias(models["original"], shoes, "colour", method="afr").model
+    assert not unshortcut.audit(fitted, tmp_path / "rows.csv")["scored"]["unseen"]
 
 
 def test_behind_a_head_that_is_not_linear_the_probe_reads_features():

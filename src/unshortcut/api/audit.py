@@ -1,5 +1,3 @@
-import os
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +7,7 @@ from unshortcut import records
 from unshortcut.api import references as referencing
 from unshortcut.api.audit_images import images_to_audit, is_by_image, judge_images
 from unshortcut.api.audit_labels import audit_labels
+from unshortcut.api.commands import shell_command
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.api.subjects import Rows
@@ -25,10 +24,17 @@ from unshortcut.engine import ranks
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.outputs import OutputFolder
 from unshortcut.report.page import render
 
 REPORT_FILE = "report.html"
-_NO_VERDICT = {"verdict": None, "reason": None, "access": dict.fromkeys(ACCESSES), "traces": [], "control": None}
+_NO_VERDICT: dict[str, Any] = {
+    "verdict": None,
+    "reason": None,
+    "access": dict.fromkeys(ACCESSES),
+    "traces": [],
+    "control": None,
+}
 
 
 def audit(
@@ -114,28 +120,30 @@ def audit(
         references, peers = references + trained, peers + [rows.subject(each) for each in trained]
         subjects = {role: rows.subject(each) for role, each in joined.items()}
         subjects |= {"retrained": peers[0]} if peers else {}
-        result = {"format_version": records.FORMAT_VERSION, **_NO_VERDICT, "models": compare(subjects, conditions)}
+        result: dict[str, Any] = {"format_version": records.FORMAT_VERSION, **_NO_VERDICT}
+        result["models"] = compare(subjects, conditions)
         if names:
-            result |= attack_all(subjects, peers, ancestor and rows.subject(ancestor), result["models"], reach)
+            result |= attack_all(subjects, peers, rows.subject(ancestor) if ancestor else None, result["models"], reach)
         if by_image:
             result |= judge_images(session, audited, left_out, subjects, peers, reach)
         result["diagnosis"] = diagnose(subjects, conditions, reach)
     described = {"--arch": arch, "--labels": labels, "--size": size, "--preprocess": preprocess}
     described |= {"--label-map": label_map}
-    flags: dict[str, Any] = {"--class": names, "--attribute": columns, "--forget": forget, "--original": original}
-    flags |= {
+    asked: dict[str, Any] = {
+        "--class": names,
+        "--attribute": columns,
+        "--forget": forget,
         "--images": images,
-        "--retrained": given,
-        "--retrain": retrain or None,
-        "--base": base,
-        "--access": access,
+        "--original": original,
     }
-    flags |= {"--require": as_names(require), **described, "--seed": seed, "--out": out}
-    commands = {"audit": _command("audit", [model, data], flags), "retrain": None}
+    asked |= {"--retrained": given, "--retrain": retrain or None, "--base": base, "--access": access}
+    asked |= {"--require": as_names(require), **described, "--seed": seed, "--out": out}
+    commands = {"audit": shell_command("audit", [model, data], asked), "retrain": None}
     if (names or by_image) and not references:
-        reference = {"--like": model if original is None else original, "--without": names or forget}
-        reference |= {"--without-images": images, **described}
-        commands["retrain"] = _command("train", [data], reference | {"--out": "retrained"})
+        like = {"--like": model if original is None else original, "--without": names or forget}
+        commands["retrain"] = shell_command(
+            "train", [data], {**like, "--without-images": images, **described, "--out": "retrained"}
+        )
     forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
     result |= {"classes": names, "forgotten_labels": sorted(set(forgotten)), "attributes": columns, "forget": forget}
     result |= rows.describe()
@@ -152,13 +160,17 @@ def audit(
         if ranks.is_leader():
             with repeatable(seed, session.device):
                 page = render(result, exhibits(subjects, result, conditions, reach))
-            with session.output.writing() as folder:
-                records.write_json(folder / records.AUDIT_FILE, result)
-                # A file name need not be valid UTF-8.
-                (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
-                for turn, each in enumerate(trained, len(given)):
-                    referencing.save_reference(each, folder / _reference_name(turn))
+            _write(session.output, result, page, dict(enumerate(trained, len(given))))
     return result
+
+
+def _write(output: OutputFolder, result: dict[str, Any], page: str, trained: dict[int, Joined]) -> None:
+    with output.writing() as folder:
+        records.write_json(folder / records.AUDIT_FILE, result)
+        # A file name need not be valid UTF-8.
+        (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
+        for turn, reference in trained.items():
+            referencing.save_reference(reference, folder / _reference_name(turn))
 
 
 def _reference_name(turn: int) -> str:
@@ -174,16 +186,3 @@ def _access(session: Session, asked: str | None, models: list[Joined]) -> Access
         raise InputError("A model of this audit can only be queried. Pass its checkpoint, or use --access outputs.")
     session.notes.add("A model of this audit can only be queried, so nothing here speaks of its weights.")
     return "outputs"
-
-
-def _command(verb: str, arguments: list[Any], flags: dict[str, Any]) -> str:
-    """A shell command that quotes the user's text. What was passed as a Python object shows as its type."""
-
-    def word(value: Any) -> str:
-        return str(value) if isinstance(value, str | int | os.PathLike) else f"<{type(value).__name__}>"
-
-    words = ["unshortcut", verb, *map(word, arguments)]
-    for flag, values in flags.items():
-        for value in values if isinstance(values, list) and flag != "--labels" else [values]:
-            words += [] if value is None else [flag, word(value)]
-    return shlex.join(words)

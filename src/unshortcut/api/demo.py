@@ -43,7 +43,9 @@ def demo(
         log.info("5/7 Forgetting the class %r.", FORGOTTEN)
         forget("original", data, FORGOTTEN, out="forgotten", **common)
         log.info("6/7 Retraining without it, as the reference.")
-        train(data, out="retrained", like="original", without=FORGOTTEN, **common | {"seed": (seed + 1) % 2**32})
+        train(
+            data, out="retrained", like="original", without=FORGOTTEN, seed=(seed + 1) % 2**32, device=common["device"]
+        )
         log.info("7/7 Auditing.")
         references: dict[str, Any] = {"original": "original", "retrained": "retrained"}
         result = audit("forgotten", data, FORGOTTEN, attributes="colour", out="audit", **references, **common)

@@ -29,7 +29,7 @@ def find_and_remove(folder: Path, *, seed: int, device: torch.device) -> dict[st
     debias(folder / "model", data, out=folder / "debiased", method="transplant", options={"lr": RECIPE["lr"]}, **common)
     # Only the manifest that discovery wrote says which test images are marked.
     columns = [each["column"] for each in discovery["findings"] if each["status"] == "confirmed"][:1]
-    scored = {"attributes": columns, "original": folder / "model", "out": folder / "audit"}
+    scored: dict[str, Any] = {"attributes": columns, "original": folder / "model", "out": folder / "audit"}
     models = audit(folder / "debiased", folder / "found/manifest.csv", **scored, **common)["models"]
     worst = {role: figures.get("worst_group_accuracy") for role, figures in models.items()}
     return {"findings": discovery["findings"], "worst_group_accuracy": worst}

@@ -50,9 +50,9 @@ def attack_all(
     of_original: Recovery | None = attacked.get("original")
     panel = Panel(
         attacked["model"].evidence,
-        of_original and of_original.evidence,
+        of_original.evidence if of_original else None,
         [each.evidence for each in of_references],
-        of_base and of_base.evidence,
+        of_base.evidence if of_base else None,
         shares_base=base is not None,
         kept_layers=_kept_layers(subjects["model"].record),
     )

@@ -88,7 +88,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
     for row, attack in enumerate(attacks):
         if base and (of_base := base.classes[name].exposure.get(attack.name)):
             raised[row] = max(steadied(of_base)[0] - np.mean([each[row, 0] for each in references]), 0)
-    ours, originals = exposures(panel.model), panel.original and exposures(panel.original)
+    ours, originals = exposures(panel.model), exposures(panel.original) if panel.original else None
     rows = zip(
         [*(attack.name for attack in attacks), TOGETHER],
         [*spreads, POOLED_SPREAD * pooled @ spreads],

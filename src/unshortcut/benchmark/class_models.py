@@ -103,7 +103,7 @@ class ClassModels:
 
         def base() -> tuple[nn.Module | None, dict[str, Any]]:
             found = base_of(self._session, {"model": self.original}, None)
-            return found and found.model.module, {}
+            return found.model.module if found else None, {}
 
         original = self.attacked(name, "original", lambda: (self.original.model.copy().module, {}))
         ours, before, *theirs = (Evidence.from_json(each["evidence"]) for each in (model, original, *references))

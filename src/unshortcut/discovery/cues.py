@@ -81,7 +81,8 @@ def _around(scene: Scene, column: str) -> list[Cue]:
     counts = pd.crosstab(scene.val.labels.numpy(), scene.val.table[column].to_numpy())
     if len(values) > MAX_VALUES or (counts.shape[1] >= len(values) and counts.min(axis=None) >= ENOUGH_IMAGES):
         return []
-    targets, cues = torch.tensor(codes), []
+    targets = torch.tensor(codes)
+    cues: list[Cue] = []
     for code, finding in find_around(scene, targets, lambda code: _class_behind(scene, targets == code)):
         if finding.is_confirmed and (len(values) > 2 or not cues):
             cues.append(as_cue(scene, finding, {column: values[code]}, _opposite(column, values[code], values)))

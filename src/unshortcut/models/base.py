@@ -114,7 +114,8 @@ def _filled(module: nn.Module, base: Weights) -> nn.Module:
 
 def _inherited(layer: Weights, base: Weights) -> dict[str, Tensor]:
     """The ancestors of one layer's tensors: by name, or else by value, since libraries name layers differently."""
-    found, owners = {}, []
+    found: dict[str, Tensor] = {}
+    owners: list[str] = []
     for key, value in layer.items():
         leaf = key.rpartition(".")[2]
         # A bias or a running mean may have moved far, so it follows its layer's weight.

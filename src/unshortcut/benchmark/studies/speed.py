@@ -83,7 +83,7 @@ def _auditing(*sources: Any, **arguments: Any) -> None:
 def _command(models: ClassModels, name: str) -> dict[str, float]:
     command: list[Any] = [sys.executable, "-m", "unshortcut", "forget", models.original_folder, models.only(name)]
     with TemporaryDirectory() as scratch:
-        flags = ["--class", name, "--device", models.run.device, "--out", Path(scratch, "out")]
+        flags: list[Any] = ["--class", name, "--device", models.run.device, "--out", Path(scratch, "out")]
         start = time.perf_counter()
         subprocess.run([*command, *flags], check=True, capture_output=True)
         return {"seconds": time.perf_counter() - start}
