@@ -36,7 +36,8 @@ class Evidence:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Evidence":
-        return cls(**content | {"classes": {name: OfClass(**each) for name, each in content["classes"].items()}})
+        classes = {name: OfClass(**each) for name, each in content["classes"].items()}
+        return cls(classes, content["other_count"], content["retain_accuracy"], content["fingerprints"])
 
     def distance(self, other: "Evidence", tap: str) -> float:
         """From 0, where the two models' layers up to this tap compute the same, to 2."""

@@ -86,7 +86,8 @@ def _rule(values: pd.Series, is_ours: Tensor) -> Rule | None:
     rules = [_equal_to(value) for value in ours.value_counts().index[:3] if value != UNREAD]
     if values.dtype.kind in "if" and len(ours) and len(theirs):
         for sign in (1, -1):
-            cut = best_split(*(sign * torch.tensor(each.to_numpy(dtype=float)) for each in (ours, theirs))).threshold
+            inside, outside = (sign * torch.tensor(each.to_numpy(dtype=float)) for each in (ours, theirs))
+            cut = best_split(inside, outside).threshold
             rules.append(_beyond(sign * cut, sign))
     if not rules:
         return None

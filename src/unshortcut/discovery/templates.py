@@ -57,9 +57,9 @@ def find_templates(marked: Tensor, plain: Tensor, generator: torch.Generator) ->
             yield fixed
     side = min(size_of(marked))
     for searched in sorted({min(each, side) if 1.4 * each < side else side for each in SEARCH_SIDES}):
-        small = [detail(_shrunk(pictures, searched / side)) for pictures in (marked, plain)]
-        if min(size_of(small[0])) > WINDOW and (seed := _best_seed(*small, generator)) is not None:
-            scores, corners = _best_windows(small[0], seed[None])
+        ours, theirs = (detail(_shrunk(pictures, searched / side)) for pictures in (marked, plain))
+        if min(size_of(ours)) > WINDOW and (seed := _best_seed(ours, theirs, generator)) is not None:
+            scores, corners = _best_windows(ours, seed[None])
             centres = ((corners[:, 0] + WINDOW / 2) * side / searched).long()
             if grown := _grown(details, scores[:, 0], centres):
                 yield grown

@@ -1,12 +1,14 @@
 """Words for a set of images, proposed by an image-text model. They are guesses, and are labelled as a model's."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshortcut.datasets.images import Images
 from unshortcut.discovery.findings import Finding
 from unshortcut.discovery.scene import Scene
 from unshortcut.errors import InputError, first_line, require_extra
@@ -55,9 +57,7 @@ def describe(scene: Scene, findings: Sequence[Finding], describer: Describer) ->
     texts = describer.texts([f"a photo {phrase}" for phrase in phrases])
     for finding in track(wanting, "Finding words"):
         assert finding.detect and finding.examples
-        members = scene.unseen_first(
-            lambda images, each=finding: images.of_classes([each.output]), 32 * COMPARED_IMAGES
-        )
+        members = scene.unseen_first(partial(Images.of_classes, classes=[finding.output]), 32 * COMPARED_IMAGES)
         sides = finding.examples[:COMPARED_IMAGES], members[~finding.detect(members)][:COMPARED_IMAGES]
         if min(map(len, sides)) < 4:
             continue
