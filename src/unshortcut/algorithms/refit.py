@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 
 from unshortcut.algorithms.registry import method
-from unshortcut.engine.goal import Check, Outcome
+from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.short_training import blur, solve_head, train_briefly
-from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.engine.steps import Stepper
 from unshortcut.options import bounded
 
 LEAST_STEPS, RATE_FACTOR = 30, 5.0
@@ -26,7 +26,7 @@ class RefitOptions:
 @method("refit", needs=("retain", "every-class"))
 def refit(job: Job, options: RefitOptions) -> Outcome:
     """The default for images: go back to the base, solve a head, and train briefly on the images that stay."""
-    goal, base, predict = job.goal, job.base(), job.network().predict
+    base = job.base()
     seen = options.share * job.recipe.epochs * len(job.retain)
     is_few = seen < FEW_STEPS * job.recipe.batch_size
     size = min(
@@ -43,13 +43,8 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     for _ in range(options.rounds):
         if not base:
             blur(job.model)
-        start = job.model.snapshot()
-        try:
-            train_briefly(job, Stepper(rate, steps, "adamw", job.recipe.weight_decay, "trapezoid", (0.9, 0.99)), size)
-            check = goal.check(predict)
-        except Diverged:
-            job.model.restore(start)
-            check = Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
+        stepper = Stepper(rate, steps, "adamw", job.recipe.weight_decay, "trapezoid", (0.9, 0.99))
+        check = train_briefly(job, stepper, size, job.goal.check)
         search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
         if best is None or check.rank > best[0].rank:
             best = check, job.model.snapshot()

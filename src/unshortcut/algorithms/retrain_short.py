@@ -2,10 +2,10 @@ from dataclasses import dataclass, replace
 
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
-from unshortcut.engine.goal import Check, Outcome
+from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.short_training import train_briefly
-from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import reinitialise
 from unshortcut.options import bounded
 
@@ -23,7 +23,7 @@ class ShortOptions:
 @method("retrain-short", "forget", needs=("retain", "every-class"))
 def retrain_short(job: Job, options: ShortOptions) -> Outcome:
     """The sceptic's baseline: retraining cut short, with its rate tuned."""
-    judge, base, network = FreshStartJudge(job), job.base(), job.network()
+    judge, base = FreshStartJudge(job), job.base()
     start = base.snapshot() if base else reinitialise(job.model.module).state_dict()
     recipe = replace(job.recipe, pretrained=base is not None)
     size = max(min(recipe.batch_size, len(job.retain)), 2)
@@ -32,12 +32,7 @@ def retrain_short(job: Job, options: ShortOptions) -> Outcome:
     tried = []
     for rate in rates if options.lr is None else [options.lr]:
         job.model.restore(start)
-        try:
-            train_briefly(job, Stepper(rate, steps, "adamw", recipe.weight_decay, "trapezoid"), size)
-            check = judge.check(network.predict)
-        except Diverged:
-            job.model.restore(start)
-            check = Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
+        check = train_briefly(job, Stepper(rate, steps, "adamw", recipe.weight_decay, "trapezoid"), size, judge.check)
         tried.append((check, rate, job.model.snapshot()))
     check, rate, weights = max(tried, key=lambda each: each[0].rank)
     job.model.restore(weights)

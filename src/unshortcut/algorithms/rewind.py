@@ -10,11 +10,11 @@ from torch import Tensor
 from unshortcut.algorithms.registry import method
 from unshortcut.datasets.images import Images
 from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
-from unshortcut.engine.goal import Check, Outcome
+from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network, divergence
 from unshortcut.engine.short_training import blur, solve_head, train_briefly
-from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import reinitialise
 from unshortcut.models.retiring import retire
 from unshortcut.options import bounded
@@ -62,15 +62,8 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
     loss = network.cross_entropy if base else _distillation(job, network)
     search, best = [], None
     for _ in range(options.rounds):
-        start = job.model.snapshot()
-        try:
-            train_briefly(
-                job, Stepper(rate, steps, "adamw", recipe.weight_decay, "trapezoid", (0.9, 0.99)), size, network, loss
-            )
-            check = judge.check(network.predict)
-        except Diverged:
-            job.model.restore(start)
-            check = Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
+        stepper = Stepper(rate, steps, "adamw", recipe.weight_decay, "trapezoid", (0.9, 0.99))
+        check = train_briefly(job, stepper, size, judge.check, network, loss)
         search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
         if best is None or check.rank > best[0].rank:
             best = check, job.model.snapshot()

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from unshortcut.algorithms.registry import Method, find_method
+from unshortcut.api.inputs import base_finder, usable_images
 from unshortcut.api.result import Result
-from unshortcut.api.scenes import base_finder, usable_images
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.cues import UNREAD

@@ -11,8 +11,8 @@ import torch
 
 from unshortcut import records
 from unshortcut.api.commands import shell_command
+from unshortcut.api.inputs import base_finder, usable_images
 from unshortcut.api.result import library_versions
-from unshortcut.api.scenes import base_finder, usable_images
 from unshortcut.api.session import DataSource, Session
 from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.labels import LabelMap

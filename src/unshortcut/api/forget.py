@@ -1,7 +1,5 @@
-import os
 from collections.abc import Callable, Mapping
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ import torch
 from unshortcut.algorithms.registry import find_image_method, find_method
 from unshortcut.api.access import Plan, check_access, plan
 from unshortcut.api.forget_images import forget_images
+from unshortcut.api.inputs import base_finder
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
@@ -21,7 +20,6 @@ from unshortcut.engine.network import FrozenModel
 from unshortcut.engine.removable import Ledger, is_still_frozen, read_ledger
 from unshortcut.engine.task_goals import forget_goal
 from unshortcut.errors import InputError
-from unshortcut.models.base import find_base
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
@@ -75,7 +73,7 @@ def forget(
         ledger = (
             read_ledger(model, joined.stored.module) if is_still_frozen(joined.model, joined.stored.record) else None
         )
-        get_base = _base_finder(session, joined, base)
+        get_base = base_finder(session, joined, base)
         if by_image:
             session.listing.verify()
             rows = name_images(joined.every_row, images, forget, session.notes)
@@ -112,21 +110,6 @@ def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, dro
     if drop_output and not classes:
         raise InputError("--drop-output takes out a class's output, so it needs --class.")
     return not classes
-
-
-def _base_finder(session: Session, joined: Joined, given: ModelSource | None) -> Callable[[], Classifier | None]:
-    """A base may take a download, so it is found when first asked for. One that was given is checked at once."""
-
-    @cache
-    def find() -> Classifier | None:
-        module = find_base(joined.stored, given, session.notes)
-        return None if module is None else Classifier(module, joined.model.example)
-
-    if given is not None:
-        find()
-        if isinstance(given, str | os.PathLike):
-            joined.stored.record["base"] = str(Path(given).absolute() if Path(given).exists() else given)
-    return find
 
 
 def _targets(session: Session, joined: Joined, names: list[str]) -> list[int]:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
+from unshortcut.engine.goal import Check
 from unshortcut.engine.job import Job
-from unshortcut.engine.network import CHUNK_SIZE, Network, batch_mean
+from unshortcut.engine.network import CHUNK_SIZE, Network, Predict, batch_mean
 from unshortcut.engine.removable import assign_head
-from unshortcut.engine.steps import Stepper
+from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import Classifier, reinitialise
 from unshortcut.numerics.discriminant import Sums
 from unshortcut.progress import track
@@ -48,19 +49,25 @@ def train_briefly(
     job: Job,
     stepper: Stepper,
     size: int,
+    check: Callable[[Predict], Check],
     network: Network | None = None,
     loss: Callable[[Images], Tensor] | None = None,
-) -> None:
-    """By default every layer trains, on the labels."""
-    later = network or job.network()
+) -> Check:
+    """Train, and check the result. By default every layer trains, on the labels. Steps that diverge are undone."""
+    later, start = network or job.network(), job.model.snapshot()
 
     def shared_loss(batch: Images) -> Tensor:
         with ranks.SharedBatchStatistics() if ranks.count() > 1 else nullcontext():
             return (loss or later.cross_entropy)(batch)
 
     gradients = (later.gradient(batch_mean(batch, shared_loss)) for batch in job.batches(job.retain, size))
-    with training(later):
-        list(track(stepper.descend(later.parameters, gradients), "Training", stepper.steps))
+    try:
+        with training(later):
+            list(track(stepper.descend(later.parameters, gradients), "Training", stepper.steps))
+    except Diverged:
+        job.model.restore(start)
+        return Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
+    return check(later.predict)
 
 
 @contextmanager

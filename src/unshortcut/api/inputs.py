@@ -1,7 +1,9 @@
-"""What `discover` and `debias` both need before they search."""
+"""What the verbs need before they start: the rows that they may use, and the base."""
 
+import os
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 from unshortcut.api.session import Joined, Session
 from unshortcut.datasets.images import Images
@@ -30,4 +32,6 @@ def base_finder(session: Session, joined: Joined, given: ModelSource | None) -> 
 
     if given is not None:
         base()
+        if isinstance(given, str | os.PathLike):
+            joined.stored.record["base"] = str(Path(given).absolute() if Path(given).exists() else given)
     return base
