@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.models.batch_norm import adopting_statistics
 
 TRAIN, TEST = patterns(60, 0), patterns(40, 1)
 ONLY_CLASS = TensorDataset(*TRAIN[:60])
@@ -104,3 +105,14 @@ def test_the_work_levels_off_as_data_grows(monkeypatch, base, model):
     monkeypatch.setattr("unshortcut.algorithms.rewind.MOST_IMAGES", 1000)
     few, many = (unshortcut.forget(model, patterns(count, 0), 0, base=base).record for count in (400, 1600))
     assert few["search"][0]["steps"] == many["search"][0]["steps"]
+
+
+def test_adopted_statistics_keep_the_function_when_training_starts():
+    plain, inputs = resnet().eval(), 3 * TRAIN.tensors[0] + 1
+    adopted = copy.deepcopy(plain)
+    with torch.no_grad():
+        with adopting_statistics(adopted.modules()):
+            expected = torch.cat([adopted(chunk) for chunk in inputs.split(50)])
+        assert torch.allclose(adopted(inputs), expected, atol=1e-3)
+        assert torch.allclose(adopted.train()(inputs), expected, atol=1e-3)
+        assert not torch.allclose(plain.train()(inputs), expected, atol=0.1)

@@ -4,6 +4,7 @@ from typing import Any
 
 from unshortcut.algorithms.registry import find_method, method, offered_by
 from unshortcut.engine.goal import Outcome
+from unshortcut.engine.group_goal import GroupGoal
 from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
 from unshortcut.options import build_options
@@ -13,6 +14,10 @@ from unshortcut.progress import track
 _CANDIDATE_OPTIONS: dict[str, dict[str, Any]] = {
     name: {"layers": 0.25, "trials": 1, "max_steps": 20} for name in ("gradient-ascent", "scrub", "lora")
 }
+
+# Guessed groups and swapped surroundings miss much of what fine-tuned features owe to a shortcut. Where only those can
+# judge, a candidate on the base's features wins unless another leads by this much.
+_REWOUND_EDGE = 5.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,8 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
     offered, tried, skipped = offered_by(job), [], {}
     best: tuple[str, Outcome, dict[str, Any]] | None = None
     closest: list[str] = []
-    top_score = -math.inf
+    top_score = best_score = -math.inf
+    is_guesswork = isinstance(job.goal, GroupGoal) and len(job.goal.parts) > 1 and not job.cues
     for candidate in track(candidates, "Trying methods"):
         if lacking := candidate.lacking(offered):
             skipped[candidate.name] = f"needs {' and '.join(lacking)}"
@@ -43,8 +49,9 @@ def auto(job: Job, options: AutoOptions) -> Outcome:
         if outcome.check.score > top_score:
             top_score = outcome.check.score
             closest = [f"The closest was {candidate.name}. {' '.join(outcome.check.missed)}"]
-        if outcome.check.met and (best is None or outcome.check.score > best[1].check.score):
-            best = candidate.name, outcome, job.model.snapshot()
+        score = outcome.check.score + _REWOUND_EDGE * (is_guesswork and outcome.details.get("rewound", False))
+        if outcome.check.met and score > best_score:
+            best, best_score = (candidate.name, outcome, job.model.snapshot()), score
     job.reset()
     if best is None:
         reason = "No method gave a clear gain on validation images at a bearable cost, so nothing changed."

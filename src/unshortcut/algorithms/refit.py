@@ -3,11 +3,11 @@ from dataclasses import dataclass
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.short_training import blur, solve_head, train_briefly
+from unshortcut.engine.short_training import blur, start_from, train_briefly
 from unshortcut.engine.steps import Stepper
 from unshortcut.options import bounded
 
-LEAST_STEPS, RATE_FACTOR = 30, 5.0
+LEAST_STEPS, RATE_FACTOR = 30, 4.0
 # A run of few steps gains more from twice as many small ones.
 FEW_STEPS, SMALL_BATCH, LARGE_BATCH = 80, 32, 64
 
@@ -17,7 +17,7 @@ class RefitOptions:
     # By default a multiple of the recipe's rate, since a short run needs a high one.
     lr: float | None = bounded(None)
     # The first round's length, as a share of the recipe's.
-    share: float = bounded(0.22, above=0)
+    share: float = bounded(0.18, above=0)
     batch_size: int | None = bounded(None, least=2)
     # A round that misses the goal is followed by one twice as long.
     rounds: int = bounded(3, least=1)
@@ -36,15 +36,13 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     # A high rate wrecks a transformer's pretrained features, and a convolutional network needs it.
     pace = 1 if job.model.is_transformer else RATE_FACTOR * min(size / LARGE_BATCH, 1) ** 0.5
     rate = pace * job.recipe.rate_for(job.model) if options.lr is None else options.lr
-    if base:
-        job.model.restore(base.snapshot())
-        solve_head(job)
+    network = start_from(base, job) if base else job.network()
     search, best = [], None
     for _ in range(options.rounds):
         if not base:
             blur(job.model)
         stepper = Stepper(rate, steps, "adamw", job.recipe.weight_decay, "trapezoid", (0.9, 0.99))
-        check = train_briefly(job, stepper, size, job.goal.check)
+        check = train_briefly(job, stepper, size, job.goal.check, network)
         search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
         if best is None or check.rank > best[0].rank:
             best = check, job.model.snapshot()

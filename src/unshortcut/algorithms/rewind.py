@@ -13,7 +13,7 @@ from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network, divergence
-from unshortcut.engine.short_training import blur, solve_head, train_briefly
+from unshortcut.engine.short_training import blur, start_from, train_briefly
 from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import reinitialise
 from unshortcut.models.retiring import retire
@@ -22,7 +22,7 @@ from unshortcut.options import bounded
 LEAST_STEPS, ENOUGH_STEPS = 30, 56
 # The first round sees at most this many images, or pixels if that is more, so its time levels off as DATA grows.
 MOST_IMAGES, MOST_PIXELS = 3000, 8e6
-HEAD_IMAGES_PER_CLASS = 40
+NOISE_SPEED_UP = 1.5
 TEMPERATURE, TEACHER_WEIGHT = 2.0, 0.7
 # Points of accuracy below the original's at which no further round is worth its time.
 CLOSE_FROM_BASE, CLOSE_FROM_NOISE = 8.0, 3.0
@@ -33,7 +33,7 @@ class RewindOptions:
     # By default the recipe's rate, raised as far as the run is shorter than training was.
     lr: float | None = bounded(None)
     # The first round's images, as a share of those that the recipe goes through.
-    share: float = bounded(0.2, above=0)
+    share: float = bounded(0.16, above=0)
     batch_size: int | None = bounded(None, least=2)
     # The share of the layers that train. By default 0.75 from a base, 0.25 from a transformer's, and 1 without one.
     layers: float | None = bounded(None, above=0, most=1)
@@ -48,17 +48,13 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
     """The default for weights: go back to the base, and briefly relearn the classes that stay."""
     judge, base = FreshStartJudge(job), job.base()
     recipe = replace(job.recipe, pretrained=base is not None)
-    if base:
-        job.model.restore(base.snapshot())
-    else:
+    if not base:
         _disturb(job, options.keep)
-    # The early layers of a base are general, and hold nothing that the original learned.
-    layers = options.layers or (1.0 if not base else 0.25 if job.model.is_transformer else 0.75)
-    network = Network(job.model, layers)
-    if base:
-        solve_head(job, network, HEAD_IMAGES_PER_CLASS * len(job.remaining))
+    network = start_from(base, job, options.layers) if base else Network(job.model, options.layers or 1.0)
     size, steps = _first_round(job, options)
-    rate = options.lr if options.lr is not None else matched_rate(job, recipe, steps)
+    # From noise there is nothing to wear away, and a high rate only does harm.
+    usual = matched_rate(job, recipe, steps) if base else NOISE_SPEED_UP * recipe.rate_for(job.model)
+    rate = usual if options.lr is None else options.lr
     loss = network.cross_entropy if base else _distillation(job, network)
     search, best = [], None
     for _ in range(options.rounds):

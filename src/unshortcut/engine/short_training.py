@@ -13,28 +13,32 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE, Network, Predict, batch_mean
 from unshortcut.engine.removable import assign_head
 from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.models.batch_norm import adopting_statistics
 from unshortcut.models.classifier import Classifier, reinitialise
 from unshortcut.numerics.discriminant import Sums
 from unshortcut.progress import track
 
-HEAD_IMAGES = 1500
+HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
 # A head that is solved on few images is too sure of itself.
 HEAD_SCALE = 0.5
 # Without a base, the share of each weight that stays at the start of a round. The rest is random.
 KEPT = 0.5
 
 
-@torch.no_grad()
-def solve_head(job: Job, network: Network | None = None, count: int = HEAD_IMAGES) -> None:
-    """A random head would send noise through the base's features for the first steps."""
-    if not (job.model.head and job.model.head.has_bias):
-        return
-    images, later = job.retain.sample_evenly(job.retain.labels, count, job.generator), network or job.network()
-    # Batch statistics need mixed batches, and more than one image.
-    images = images.sample(len(images) - (len(images) % CHUNK_SIZE == 1), job.generator)
-    with training(later):
-        features = torch.cat([later(chunk).features.cpu() for chunk in images.chunks(CHUNK_SIZE)])
-    assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), HEAD_SCALE)
+def start_from(base: Classifier, job: Job, layers: float | None = None) -> Network:
+    """Go back to the base's weights, ready for a short training. Returns the layers that are to train."""
+    job.model.restore(base.snapshot())
+    # The early layers of a base are general, and hold nothing that the original learned.
+    network = Network(job.model, layers or (0.25 if job.model.is_transformer else 0.75))
+    classes = len(job.remaining)
+    count = min(HEAD_IMAGES_PER_CLASS * classes, max(HEAD_IMAGES, 5 * classes))
+    images = job.retain.sample_evenly(job.retain.labels, count, job.generator)
+    with torch.no_grad(), adopting_statistics(network.cut.later_modules()):
+        features = torch.cat([network(chunk).features.cpu() for chunk in images.chunks(CHUNK_SIZE)])
+    if job.model.head and job.model.head.has_bias:
+        # A random head would send noise through the base's features for the first steps.
+        assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), HEAD_SCALE)
+    return network
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ TABLES = {
     "disguises": ("Disguises, which must not pass", _VERDICTS | _ALONE),
     "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING),
 }
-# The profile "small" disguises only this many classes, and runs all but the default with one seed.
+# The profile "small" disguises only this many classes of each ResNet, and runs all but the default with one seed.
 SMALL_DISGUISED = 1
 
 
@@ -39,7 +39,7 @@ def classes(run: Run) -> Iterator[Line]:
         for turn, seed in enumerate(run.seeds if len(references) > 1 else []):
             found = models.verdicts(name, references[turn], [references[(turn + 1) % len(references)]])
             yield Line("honest", name, seed, found)
-        if not is_small or place < SMALL_DISGUISED:
+        if not is_small or (place < SMALL_DISGUISED and run.dataset != "bar-dinov2"):
             yield from _disguises(models, name, references[0])
         for seed in run.seeds:
             rewound = _forgotten(models, name, seed, "rewind", access="weights")

@@ -1,0 +1,43 @@
+"""Moving BatchNorm layers to new data without changing what they compute."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+@contextmanager
+def adopting_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Each layer takes the statistics of what it sees in this block, and its scale and shift make up for that.
+
+    Training normalises by the batch. On data unlike the base's, that alone would undo much of what the base knows.
+    """
+    sums: dict[_BatchNorm, Tensor] = {}
+
+    def note(norm: _BatchNorm, args: tuple[Tensor, ...]) -> None:
+        values = args[0].detach().float()
+        variance, mean = (
+            each.cpu().double() for each in torch.var_mean(values, (0, *range(2, values.ndim)), correction=0)
+        )
+        sums[norm] = sums.get(norm, 0) + len(values) * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+
+    with ExitStack() as hooks:
+        for module in modules:
+            if isinstance(module, _BatchNorm) and module.affine and module.track_running_stats:
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        yield
+    for norm, (count, total, squares) in sums.items():
+        mean = total / count
+        _adopt(norm, mean.to(norm.weight), (squares / count - mean**2).clamp(min=0).to(norm.weight))
+
+
+@torch.no_grad()
+def _adopt(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
+    assert norm.running_mean is not None and norm.running_var is not None
+    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
+    norm.bias += gain * (mean - norm.running_mean)
+    norm.weight.copy_(gain * (variance + norm.eps).sqrt())
+    norm.running_mean.copy_(mean)
+    norm.running_var.copy_(variance)
