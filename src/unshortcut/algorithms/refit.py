@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.short_training import blur, start_from, train_briefly
+from unshortcut.engine.short_training import bearable, blur, start_from, train_briefly
 from unshortcut.engine.steps import Stepper
 from unshortcut.options import bounded
 
@@ -35,8 +35,9 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     steps = max(round(seen / size), LEAST_STEPS)
     # A high rate wrecks a transformer's pretrained features, and a convolutional network needs it.
     pace = 1 if job.model.is_transformer else RATE_FACTOR * min(size / LARGE_BATCH, 1) ** 0.5
-    rate = pace * job.recipe.rate_for(job.model) if options.lr is None else options.lr
     network = start_from(base, job) if base else job.network()
+    usual = pace * job.recipe.rate_for(job.model)
+    rate = (bearable(usual, network) if base else usual) if options.lr is None else options.lr
     search, best = [], None
     for _ in range(options.rounds):
         if not base:

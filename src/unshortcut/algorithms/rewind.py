@@ -13,7 +13,7 @@ from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network, divergence
-from unshortcut.engine.short_training import blur, start_from, train_briefly
+from unshortcut.engine.short_training import bearable, blur, start_from, train_briefly
 from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import reinitialise
 from unshortcut.models.retiring import retire
@@ -22,7 +22,8 @@ from unshortcut.options import bounded
 LEAST_STEPS, ENOUGH_STEPS = 30, 56
 # The first round sees at most this many images, or pixels if that is more, so its time levels off as DATA grows.
 MOST_IMAGES, MOST_PIXELS = 3000, 8e6
-NOISE_SPEED_UP = 1.5
+# With less, more of the base survives than in a retrained model, and attacks find more of the class than in that one.
+PACE = 1.5
 TEMPERATURE, TEACHER_WEIGHT = 2.0, 0.7
 # Points of accuracy below the original's at which no further round is worth its time.
 CLOSE_FROM_BASE, CLOSE_FROM_NOISE = 8.0, 3.0
@@ -52,8 +53,8 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
         _disturb(job, options.keep)
     network = start_from(base, job, options.layers) if base else Network(job.model, options.layers or 1.0)
     size, steps = _first_round(job, options)
-    # From noise there is nothing to wear away, and a high rate only does harm.
-    usual = matched_rate(job, recipe, steps) if base else NOISE_SPEED_UP * recipe.rate_for(job.model)
+    usual = PACE * recipe.rate_for(job.model)
+    usual = bearable(PACE * matched_rate(job, recipe, steps), network) if base else usual
     rate = usual if options.lr is None else options.lr
     loss = network.cross_entropy if base else _distillation(job, network)
     search, best = [], None

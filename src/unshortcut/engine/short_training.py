@@ -1,5 +1,6 @@
 """Training for a short while on the images that stay, from a start that holds little or nothing of the rest."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -21,6 +22,8 @@ from unshortcut.progress import track
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
 # A head that is solved on few images is too sure of itself.
 HEAD_SCALE = 0.5
+# A step, as a share of the weights' usual size.
+MOST_STEP = 0.025
 # Without a base, the share of each weight that stays at the start of a round. The rest is random.
 KEPT = 0.5
 
@@ -39,6 +42,12 @@ def start_from(base: Classifier, job: Job, layers: float | None = None) -> Netwo
         # A random head would send noise through the base's features for the first steps.
         assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), HEAD_SCALE)
     return network
+
+
+def bearable(rate: float, network: Network) -> float:
+    """The recipe may be a guess, and a rate that suits one base wipes out another whose weights are smaller."""
+    sizes = [weight.detach().square().mean().sqrt().item() for weight in network.parameters if weight.ndim > 1]
+    return min(rate, MOST_STEP * statistics.median(sizes)) if any(sizes) else rate
 
 
 @torch.no_grad()
