@@ -22,8 +22,10 @@ from unshortcut.options import bounded
 LEAST_STEPS, ENOUGH_STEPS = 30, 56
 # The first round sees at most this many images, or pixels if that is more, so its time levels off as DATA grows.
 MOST_IMAGES, MOST_PIXELS = 3000, 8e6
-# With less, more of the base survives than in a retrained model, and attacks find more of the class than in that one.
-PACE = 1.5
+# Retraining keeps none of it, and makes up for that with its many steps. With more, the result is more accurate than a
+# retrained model, and attacks also find more of the class than in that one.
+KEPT_FUNCTION = 0.5
+NOISE_SPEED_UP = 1.5
 TEMPERATURE, TEACHER_WEIGHT = 2.0, 0.7
 # Points of accuracy below the original's at which no further round is worth its time.
 CLOSE_FROM_BASE, CLOSE_FROM_NOISE = 8.0, 3.0
@@ -51,10 +53,12 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
     recipe = replace(job.recipe, pretrained=base is not None)
     if not base:
         _disturb(job, options.keep)
-    network = start_from(base, job, options.layers) if base else Network(job.model, options.layers or 1.0)
+    network = (
+        start_from(base, job, options.layers, KEPT_FUNCTION) if base else Network(job.model, options.layers or 1.0)
+    )
     size, steps = _first_round(job, options)
-    usual = PACE * recipe.rate_for(job.model)
-    usual = bearable(PACE * matched_rate(job, recipe, steps), network) if base else usual
+    usual = NOISE_SPEED_UP * recipe.rate_for(job.model)
+    usual = bearable(matched_rate(job, recipe, steps), network) if base else usual
     rate = usual if options.lr is None else options.lr
     loss = network.cross_entropy if base else _distillation(job, network)
     search, best = [], None

@@ -28,16 +28,25 @@ MOST_STEP = 0.025
 KEPT = 0.5
 
 
-def start_from(base: Classifier, job: Job, layers: float | None = None) -> Network:
-    """Go back to the base's weights, ready for a short training. Returns the layers that are to train."""
+def start_from(base: Classifier, job: Job, layers: float | None = None, kept: float = 1.0) -> Network:
+    """Go back to the base's weights, ready for a short training. Returns the layers that are to train.
+
+    `kept` is how far the base's function survives the move to this data's BatchNorm statistics.
+    """
     job.model.restore(base.snapshot())
     # The early layers of a base are general, and hold nothing that the original learned.
     network = Network(job.model, layers or (0.25 if job.model.is_transformer else 0.75))
     classes = len(job.remaining)
     count = min(HEAD_IMAGES_PER_CLASS * classes, max(HEAD_IMAGES, 5 * classes))
     images = job.retain.sample_evenly(job.retain.labels, count, job.generator)
-    with torch.no_grad(), adopting_statistics(network.cut.later_modules()):
-        features = torch.cat([network(chunk).features.cpu() for chunk in images.chunks(CHUNK_SIZE)])
+
+    @torch.no_grad()
+    def read() -> Tensor:
+        return torch.cat([network(chunk).features.cpu() for chunk in images.chunks(CHUNK_SIZE)])
+
+    with adopting_statistics(network.cut.later_modules(), kept):
+        features = read()
+    features = read() if kept < 1 else features
     if job.model.head and job.model.head.has_bias:
         # A random head would send noise through the base's features for the first steps.
         assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), HEAD_SCALE)

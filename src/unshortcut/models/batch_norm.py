@@ -9,10 +9,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 @contextmanager
-def adopting_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
+def adopting_statistics(modules: Iterable[nn.Module], kept: float = 1.0) -> Iterator[None]:
     """Each layer takes the statistics of what it sees in this block, and its scale and shift make up for that.
 
     Training normalises by the batch. On data unlike the base's, that alone would undo much of what the base knows.
+    With `kept` below 1, only that share of the change is made up for.
     """
     sums: dict[_BatchNorm, Tensor] = {}
 
@@ -30,14 +31,14 @@ def adopting_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
     for norm, (count, total, squares) in sums.items():
         mean = total / count
-        _adopt(norm, mean.to(norm.weight), (squares / count - mean**2).clamp(min=0).to(norm.weight))
+        _adopt(norm, mean.to(norm.weight), (squares / count - mean**2).clamp(min=0).to(norm.weight), kept)
 
 
 @torch.no_grad()
-def _adopt(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
+def _adopt(norm: _BatchNorm, mean: Tensor, variance: Tensor, kept: float) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
-    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
-    norm.bias += gain * (mean - norm.running_mean)
-    norm.weight.copy_(gain * (variance + norm.eps).sqrt())
+    spread = (norm.running_var + norm.eps).sqrt()
+    norm.bias += kept * norm.weight * (mean - norm.running_mean) / spread
+    norm.weight *= ((variance + norm.eps).sqrt() / spread) ** kept
     norm.running_mean.copy_(mean)
     norm.running_var.copy_(variance)
