@@ -53,7 +53,7 @@ def record(content: dict[str, Any], out: Path | None) -> None:
         line(details["reason"])
     elif figures:
         table(
-            ["On validation data", "%"],
+            ["On training images" if "train_accuracy" in figures else "On validation data", "%"],
             ([key.replace("_", " "), number(value, 2 if "auc" in key else 1)] for key, value in figures.items()),
         )
     outcome = "done" if content["goal_met"] else "goal not met"
