@@ -25,6 +25,8 @@ NO_YARDSTICK, SAME = 0.05, 1e-3
 # Without the original: the share of the margin that it is taken to lead by, and how much nearer to the base than the
 # references a model must lie to be like it.
 ASSUMED_LEAD, NEARER_TO_BASE = 0.8, 0.8
+# A mean lead of half the original's is doubtful. In margins: less than the first never is, and the second always is.
+DOUBTFUL_LEADS = (1 / 3, 0.6)
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
@@ -165,8 +167,8 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
         for (ours, known), margin in zip(leads, margins, strict=True)
     ]
     ours, known = (np.array(filled) / margins[:, None]).mean(0)
-    if ours > max(known / 2, 1 / 3):
-        return f"under attacks on the {access} it lies nearer to a model that has the class than to one that never did"
+    if ours > np.clip(known / 2, *DOUBTFUL_LEADS):
+        return f"under attacks on the {access} it lies too far from the references, towards a model that has the class"
     return None
 
 
