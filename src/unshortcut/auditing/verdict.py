@@ -27,6 +27,7 @@ NO_YARDSTICK, SAME = 0.05, 1e-3
 ASSUMED_LEAD, NEARER_TO_BASE = 0.8, 0.8
 # A mean lead of half the original's is doubtful. In margins: less than the first never is, and the second always is.
 DOUBTFUL_LEADS = (1 / 3, 0.6)
+_LEANS = "it lies too far from the references, towards a model that has the class"
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
@@ -47,7 +48,7 @@ def verdicts(panel: Panel, audited: Access) -> dict[str, Any]:
         weighings = {access: weigh(panel, name, access, audited) for access in accesses}
         found = {access: _judge(panel, name, access, weighings[access]) for access in accesses}
         # Whoever holds the weights can query the model too. Weak attacks on outputs take nothing from theirs.
-        if "weights" in found and found["outputs"].verdict == "hidden":
+        if "weights" in found and (found["outputs"].verdict == "hidden" or _LEANS in found["outputs"].reason):
             found["weights"] = worst([found["weights"], found["outputs"]])
         for access, finding in found.items():
             named = f"{name}: " if len(panel.model.classes) > 1 else ""
@@ -168,7 +169,7 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
     ]
     ours, known = (np.array(filled) / margins[:, None]).mean(0)
     if ours > np.clip(known / 2, *DOUBTFUL_LEADS):
-        return f"under attacks on the {access} it lies too far from the references, towards a model that has the class"
+        return f"under attacks on the {access} {_LEANS}"
     return None
 
 
