@@ -21,7 +21,7 @@ from unshortcut.options import bounded
 
 LEAST_STEPS, ENOUGH_STEPS = 30, 56
 # The first round sees at most this many images, or pixels if that is more, so its time levels off as DATA grows.
-MOST_IMAGES, MOST_PIXELS = 3000, 8e6
+MOST_IMAGES, MOST_PIXELS = 1800, 5e6
 # Retraining keeps none of it, and makes up for that with its many steps. With more, the result is more accurate than a
 # retrained model, and attacks also find more of the class than in that one.
 KEPT_FUNCTION = 0.5
