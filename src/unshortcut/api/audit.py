@@ -149,6 +149,11 @@ def audit(
     result |= rows.describe()
     for caveat in caveats(result):
         session.notes.add(caveat)
+    if names and result["verdict"] == "hidden" and audited.stored.record.get("exact"):
+        session.notes.add(
+            "The model's record says that it takes nothing from the class, and no record decides a verdict. A model "
+            "that is more accurate than its reference can also show more of a class that it never saw."
+        )
     checked = [each.checked(result) for each in requirements]
     result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
     result |= {"commands": commands, "notes": list(session.notes), "seed": seed, "device": str(session.device)}

@@ -38,7 +38,7 @@ def adopting_statistics(modules: Iterable[nn.Module], kept: float = 1.0) -> Iter
 def _adopt(norm: _BatchNorm, mean: Tensor, variance: Tensor, kept: float) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
     spread = (norm.running_var + norm.eps).sqrt()
-    norm.bias += kept * norm.weight * (mean - norm.running_mean) / spread
-    norm.weight *= ((variance + norm.eps).sqrt() / spread) ** kept
+    norm.bias.add_(kept * norm.weight * (mean - norm.running_mean) / spread)
+    norm.weight.mul_(((variance + norm.eps).sqrt() / spread) ** kept)
     norm.running_mean.copy_(mean)
     norm.running_var.copy_(variance)
