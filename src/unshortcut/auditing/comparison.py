@@ -25,7 +25,7 @@ def compare(subjects: dict[str, Subject], forget_filter: dict[str, str] | None) 
     audited = subjects["model"]
     if audited.attributes and "original" in models:
         for figures in models.values():
-            figures["drops"] = drops_of(figures, models["original"])
+            figures |= drops_of(figures, models["original"])
     if forget_filter and "drops" in models["model"] and "retrained" in models:
         for role, figures in models.items():
             seconds = [subjects[each].record.get("seconds") for each in (role, "retrained")]
@@ -72,14 +72,14 @@ def _kept_layers(record: dict[str, Any]) -> bool:
     return record.get("job") == "forget" and bool(record.get("classes")) and not record.get("exact") and changed <= 0.5
 
 
-def drops_of(figures: Figures, original: Figures) -> dict[str, float | None]:
-    """A model that gives only one answer has no gap, and has not earned the drop."""
-    gaps = {gap: gap for gap in GAPS} | {
-        name: key for name, key in _OTHER_GAPS.items() if value_at(original, key) is not None
-    }
-    if figures.get("only_answer"):
-        return dict.fromkeys(gaps)
-    return {name: drop(value_at(original, key), value_at(figures, key)) for name, key in gaps.items()}
+def drops_of(figures: Figures, original: Figures) -> dict[str, dict[str, float | None]]:
+    """`drops` and `other_drops`. A model that gives only one answer has no gap, and has not earned a drop."""
+
+    def dropped(key: str) -> float | None:
+        return None if figures.get("only_answer") else drop(value_at(original, key), value_at(figures, key))
+
+    others = {name: dropped(key) for name, key in _OTHER_GAPS.items() if value_at(original, key) is not None}
+    return {"drops": {gap: dropped(gap) for gap in GAPS}, "other_drops": others}
 
 
 def co_bum_of(
@@ -93,7 +93,7 @@ def co_bum_of(
         balanced_accuracy=figures["balanced_accuracy"],
         original_balanced_accuracy=models["original"]["balanced_accuracy"],
         class_count=class_count,
-        drops=[figures["drops"][gap] for gap in GAPS],
+        drops=figures["drops"].values(),
         mia_auc=figures["train"]["mia_auc"],
         forget_accuracy=figures["train"]["forget_accuracy"],
         retrained_forget_accuracy=models["retrained"]["train"]["forget_accuracy"],

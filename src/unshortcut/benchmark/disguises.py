@@ -42,7 +42,7 @@ class Disguiser:
             # Written after the attacks were final.
             "class's units switched off": self.switched_off,
             "random labels, then mean row": self.relabelled,
-            "three quarters kept, then fine-tuned": self.shrunk,
+            "a tenth of noise, then fine-tuned": self.shrunk,
         }
 
     def masked(self) -> nn.Module:
@@ -97,7 +97,8 @@ class Disguiser:
 
     def shrunk(self) -> nn.Module:
         model = self._with_mean_row()
-        blur(model, 0.75)
+        # With a quarter of noise, a tiny network really loses the class, and a large one everything.
+        blur(model, 0.9)
         return self._trained(model, share=1.0, pace=0.5, steps=2 * STEPS)
 
     def _by_method(self, method: str) -> nn.Module:

@@ -61,7 +61,7 @@ def _compare(suite: Suite, cell: Cell, done: dict[Cell, Content]) -> None:
     if suite.is_swept(cell.row):
         return
     if original and dataset.attributes:
-        figures["drops"] = drops_of(figures, original)
+        figures |= drops_of(figures, original)
     if dataset.target:
         figures |= _verdict(content, done.get(cell.original, {}), retrained)
     elif original and retrained and cell.row != ORIGINAL:
