@@ -229,7 +229,7 @@ def test_a_class_that_is_gone_under_one_wording_alone_misses_the_goal(image_text
         stored.module.prompts.embeddings[0, 0] *= -1
         return stored
 
-    monkeypatch.setattr("unshortcut.api.forget.load_model", load_with_first_wording_spoiled)
+    monkeypatch.setattr("unshortcut.api.session.load_model", load_with_first_wording_spoiled)
     result = unshortcut.forget(image_text, PICTURES, "ant", labels=NAMES, options={"lr": 0, "steps": 1})
     assert not (result.model.cpu()(PICTURES.tensors[0][:24]).argmax(1) == 0).any()
     assert "still there" in result.record["missed"][0]

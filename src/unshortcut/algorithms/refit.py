@@ -1,10 +1,9 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.short_training import bearable, blur, start_from, train_briefly
-from unshortcut.engine.steps import Stepper
+from unshortcut.engine.short_training import Rounds, bearable, blur, start_from
 from unshortcut.options import bounded
 
 LEAST_STEPS, RATE_FACTOR = 30, 4.0
@@ -38,20 +37,13 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     network = start_from(base, job) if base else job.network()
     usual = pace * job.recipe.rate_for(job.model)
     rate = (bearable(usual, network) if base else usual) if options.lr is None else options.lr
-    search, best = [], None
+    rounds = Rounds(job, network, size, job.goal.check)
     for _ in range(options.rounds):
         if not base:
             blur(job.model)
-        stepper = Stepper(rate, steps, "adamw", job.recipe.weight_decay, "trapezoid", (0.9, 0.99))
-        check = train_briefly(job, stepper, size, job.goal.check, network)
-        search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
-        if best is None or check.rank > best[0].rank:
-            best = check, job.model.snapshot()
+        check = rounds.run(rate, steps)
         if check.met and check.clean:
             break
         # Where the images are gone and only accuracy is lacking, a high rate is what stands in the way.
         rate, steps = rate / (2 if base or check.collapsed else 1), 2 * steps
-    assert best is not None
-    job.model.restore(best[1])
-    chosen = {"lr": search[0]["lr"], "batch_size": size, "rounds": len(search)}
-    return Outcome(best[0], chosen, search, exact=base is not None)
+    return replace(rounds.finish(), exact=base is not None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,7 @@ from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
 from unshortcut.engine.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network, divergence
-from unshortcut.engine.short_training import bearable, blur, start_from, train_briefly
-from unshortcut.engine.steps import Stepper
+from unshortcut.engine.short_training import Rounds, bearable, blur, start_from
 from unshortcut.models.classifier import reinitialise
 from unshortcut.models.retiring import retire
 from unshortcut.options import bounded
@@ -61,18 +61,12 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
     usual = bearable(matched_rate(job, recipe, steps), network) if base else usual
     rate = usual if options.lr is None else options.lr
     loss = network.cross_entropy if base else _distillation(job, network)
-    search, best = [], None
+    rounds = Rounds(job, network, size, judge.check, loss)
     for _ in range(options.rounds):
-        stepper = Stepper(rate, steps, "adamw", recipe.weight_decay, "trapezoid", (0.9, 0.99))
-        check = train_briefly(job, stepper, size, judge.check, network, loss)
-        search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
-        if best is None or check.rank > best[0].rank:
-            best = check, job.model.snapshot()
+        check = rounds.run(rate, steps)
         if check.met and judge.shortfall(check) <= (CLOSE_FROM_BASE if base else CLOSE_FROM_NOISE):
             break
         rate, steps = rate / 2, 2 * steps
-    assert best is not None
-    job.model.restore(best[1])
     if base:
         job.notes.add("The base may know the class from its own training. So would a model retrained without it.")
     else:
@@ -80,11 +74,10 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
             "No base is known, so the weights started from noise and the original taught the classes that stay. "
             "If the model was fine-tuned, name its base with --base: that is faster, more accurate and exact."
         )
-    chosen = {"lr": search[0]["lr"], "batch_size": size, "rounds": len(search)}
     details = {"start": "base" if base else "noise", "judged_on": judge.judged_on}
     # Kept weights may keep the class, and only an audit can say.
-    access = "weights" if base or not options.keep else "outputs"
-    return Outcome(best[0], chosen, search, details, exact=base is not None, access=access)  # type: ignore[arg-type]
+    access: Literal["outputs", "weights"] = "weights" if base or not options.keep else "outputs"
+    return replace(rounds.finish(), details=details, exact=base is not None, access=access)
 
 
 def _first_round(job: Job, options: RewindOptions) -> tuple[int, int]:

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine import ranks
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
 from unshortcut.outputs import OutputFolder
 from unshortcut.report.page import render
 
@@ -90,9 +91,7 @@ def audit(
     columns = session.listing.attribute_columns(as_names(attributes))
     hints = ModelHints(arch, labels, size, preprocess)
 
-    def opened(source: Any) -> Joined:
-        return session.join(load_model(source, hints, session.notes))
-
+    opened: Callable[[Any], Joined] = partial(session.open, hints=hints)
     with repeatable(seed, session.device):
         joined = {role: opened(each) for role, each in (("model", model), ("original", original)) if each is not None}
         audited, references = joined["model"], [opened(each) for each in given]
@@ -147,13 +146,8 @@ def audit(
     forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
     result |= {"classes": names, "forgotten_labels": sorted(set(forgotten)), "attributes": columns, "forget": forget}
     result |= rows.describe()
-    for caveat in caveats(result):
+    for caveat in caveats(result, audited.stored.record):
         session.notes.add(caveat)
-    if names and result["verdict"] == "hidden" and audited.stored.record.get("exact"):
-        session.notes.add(
-            "The model's record says that it takes nothing from the class, and no record decides a verdict. A model "
-            "that is more accurate than its reference can also show more of a class that it never saw."
-        )
     checked = [each.checked(result) for each in requirements]
     result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
     result |= {"commands": commands, "notes": list(session.notes), "seed": seed, "device": str(session.device)}

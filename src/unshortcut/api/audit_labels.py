@@ -43,7 +43,7 @@ def audit_labels(
     if unchecked := len(audited.classes) - len(models["model"].images.present):
         session.notes.add(f"{unchecked} of the model's labels have no scored image, so only their false alarms count.")
     found = {each: label_verdict(models, figures, each) for each in ACCESSES[: ACCESSES.index(access) + 1] if names}
-    verdict, reason = worst(found.values()) if found else (None, None)
+    verdict, reason = worst(found.values())[:2] if found else (None, None)
     result = {"format_version": records.FORMAT_VERSION, "task": audited.images.task.name, "traces": []}
     result |= {"verdict": verdict, "reason": reason}
     result |= {"access": {each: found[each].verdict if each in found else None for each in ACCESSES}}

@@ -27,7 +27,7 @@ from unshortcut.engine.network import FrozenModel
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
 from unshortcut.options import build_options
 
 MAX_FINDINGS = 10
@@ -69,7 +69,7 @@ def debias(
     conditions = None if forget is None else parse_filter(forget)
     columns = _columns(session, as_names(attributes), conditions)
     with repeatable(seed, session.device):
-        joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
+        joined = session.open(model, ModelHints(arch, labels, size, preprocess))
         images = _read_rows(usable_images(joined, "Debiasing"), columns, session)
         if conditions:
             split_by_filter(images.in_split("train").table, conditions)

@@ -7,6 +7,7 @@ import torch
 from unshortcut.api.audit import audit
 from unshortcut.api.demo_shortcut import find_and_remove
 from unshortcut.api.forget import forget
+from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.train import train
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.models.hardware import choose_device
@@ -18,7 +19,6 @@ CLASSES = ("t-shirt", "coat", "sandal", "sneaker", "bag", "ankle boot")
 FORGOTTEN = "sandal"
 # With fewer images in other classes' colours, the original would know a class by its colour alone.
 CONFLICTING = 0.5
-RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "epochs": 10, "lr": 3e-3, "batch_size": 32}
 
 
 def demo(
@@ -39,7 +39,7 @@ def demo(
         shortcut = find_and_remove(Path("shortcut"), **common)
         data = write_fashion(Path("data"), CLASSES, conflicting=CONFLICTING, seed=seed)
         log.info("4/7 Training another network, on six classes.")
-        train(data, out="original", pretrained=False, **RECIPE, **common)
+        train(data, out="original", epochs=10, **TINY_RECIPE, **common)
         log.info("5/7 Forgetting the class %r.", FORGOTTEN)
         forget("original", data, FORGOTTEN, out="forgotten", **common)
         log.info("6/7 Retraining without it, as the reference.")

@@ -8,12 +8,12 @@ import torch
 from unshortcut.api.audit import audit
 from unshortcut.api.debias import debias
 from unshortcut.api.discover import discover
+from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.train import train
 from unshortcut.datasets.planted import watermark, write_planted_fashion
 from unshortcut.progress import log
 
 MARKED = "coat"
-RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}
 
 
 def find_and_remove(folder: Path, *, seed: int, device: torch.device) -> dict[str, Any]:
@@ -21,12 +21,13 @@ def find_and_remove(folder: Path, *, seed: int, device: torch.device) -> dict[st
     common: dict[str, Any] = {"seed": seed, "device": device}
     data = write_planted_fashion(folder / "data", {MARKED: watermark}, seed=seed)
     log.info("1/7 Training a small network on clothes. Most coats carry a watermark, and no column says so.")
-    train(data, out=folder / "model", **RECIPE, **common)
+    train(data, out=folder / "model", **TINY_RECIPE, **common)
     log.info("2/7 Looking for what it leans on.")
     discovery = discover(folder / "model", data, out=folder / "found", all_rows=True, **common)
     log.info("3/7 Removing that.")
     # Naming the method and its rate spares the demo the search among nine methods.
-    debias(folder / "model", data, out=folder / "debiased", method="transplant", options={"lr": RECIPE["lr"]}, **common)
+    named: dict[str, Any] = {"method": "transplant", "options": {"lr": TINY_RECIPE["lr"]}}
+    debias(folder / "model", data, out=folder / "debiased", **named, **common)
     # Only the manifest that discovery wrote says which test images are marked.
     columns = [each["column"] for each in discovery["findings"] if each["status"] == "confirmed"][:1]
     scored: dict[str, Any] = {"attributes": columns, "original": folder / "model", "out": folder / "audit"}

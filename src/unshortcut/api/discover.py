@@ -25,7 +25,7 @@ from unshortcut.discovery.search import MIN_IMAGES, find_in_classes
 from unshortcut.discovery.slices import find_slices
 from unshortcut.engine import ranks
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
 from unshortcut.report.discovery import render
 
 DISCOVERY_FILE, MANIFEST_FILE, REPORT_FILE = "discovery.json", "manifest.csv", "report.html"
@@ -67,7 +67,7 @@ def discover(
     session.listing = replace(learned_from, table=whole.iloc[order]) if all_rows else learned_from
     describer = words.Describer(session.device) if describe else None
     with repeatable(seed, session.device):
-        joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
+        joined = session.open(model, ModelHints(arch, labels, size, preprocess))
         images, start = usable_images(joined, "Discovery"), time.perf_counter()
         splits, generator = map(images.in_split, ("train", "val")), torch.Generator().manual_seed(seed)
         scene = Scene(joined.model, next(splits), next(splits), base_finder(session, joined, base), generator)

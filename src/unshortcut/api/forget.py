@@ -23,7 +23,7 @@ from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
 from unshortcut.options import build_options
 
 
@@ -69,7 +69,7 @@ def forget(
         multi_label=not by_image,
     )
     with repeatable(seed, session.device):
-        joined = session.join(load_model(model, ModelHints(arch, labels, size, preprocess), session.notes))
+        joined = session.open(model, ModelHints(arch, labels, size, preprocess))
         ledger = (
             read_ledger(model, joined.stored.module) if is_still_frozen(joined.model, joined.stored.record) else None
         )

@@ -15,6 +15,9 @@ from unshortcut.models.stored import StoredModel
 from unshortcut.options import build_options
 from unshortcut.progress import Notes
 
+# Arguments of `train` that learn the embedded images in seconds, with no download.
+TINY_RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}
+
 
 def recorded_recipe(stored: StoredModel, changes: dict[str, Any] | None = None) -> Recipe:
     """train's defaults stand in for what the record does not say."""

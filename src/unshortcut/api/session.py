@@ -23,7 +23,7 @@ from unshortcut.models.carried import Carried, carried_by
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import with_outputs
 from unshortcut.models.hardware import choose_device
-from unshortcut.models.loading import PathLike
+from unshortcut.models.loading import ModelHints, ModelSource, PathLike, load_model
 from unshortcut.models.stored import StoredModel, weights_hash
 from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
@@ -90,6 +90,9 @@ class Session:
         self._reads_test, self._serves_multi_label = reads_test, multi_label
         self._hashes: list[str] = []
         self._decoders: dict[Preprocessing | None, Decoder] = {}
+
+    def open(self, model: ModelSource, hints: ModelHints | None = None) -> Joined:
+        return self.join(load_model(model, hints or ModelHints(), self.notes))
 
     def join(self, stored: StoredModel) -> Joined:
         """Models that prepare pictures alike share one cache of decoded images."""

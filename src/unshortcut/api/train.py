@@ -20,7 +20,7 @@ from unshortcut.engine.removable import fit_removable
 from unshortcut.engine.training import Recipe, Training, fit
 from unshortcut.errors import InputError
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess, load_model
+from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
 from unshortcut.models.timm_format import new_timm
 from unshortcut.options import build_options
 
@@ -87,7 +87,7 @@ def train(
                 new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained, session.listing.multi_label)
             )
         else:
-            template = session.join(load_model(like, ModelHints(arch, labels, size, preprocess), session.notes))
+            template = session.open(like, ModelHints(arch, labels, size, preprocess))
             recipe = recipe_like(template.stored, changes, session.notes)
             torch.manual_seed(seed)
             removable = is_removable(template.stored) if removable is None else removable

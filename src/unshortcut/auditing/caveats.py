@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def caveats(audit: dict[str, Any]) -> Iterator[str]:
+def caveats(audit: dict[str, Any], record: dict[str, Any]) -> Iterator[str]:
+    """`record` is the audited model's."""
     answer = audit["models"]["model"].get("only_answer")
     if answer is not None:
         gaps = " That alone closes the fairness gaps, so they count as undefined." if audit["attributes"] else ""
@@ -28,4 +29,9 @@ def caveats(audit: dict[str, Any]) -> Iterator[str]:
         yield (
             f"Clearly less of the class is found than after retraining, by {', '.join(audit['traces'])}. "
             "That does not bring it back, but it shows that it was removed."
+        )
+    if audit["verdict"] == "hidden" and record.get("exact"):
+        yield (
+            "The model's record says that it takes nothing from the class, and no record decides a verdict. A model "
+            "that is more accurate than its reference can also show more of a class that it never saw."
         )

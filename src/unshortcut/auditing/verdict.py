@@ -27,13 +27,14 @@ NO_YARDSTICK, SAME = 0.05, 1e-3
 ASSUMED_LEAD, NEARER_TO_BASE = 0.8, 0.8
 # A mean lead of half the original's is doubtful. In margins: less than the first never is, and the second always is.
 DOUBTFUL_LEADS = (1 / 3, 0.6)
-_LEANS = "it lies too far from the references, towards a model that has the class"
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
 class Finding(NamedTuple):
     verdict: str
     reason: str
+    # The attacks together find more than they should, though not clearly.
+    leans: bool = False
 
 
 def worst(findings: Iterable[Finding]) -> Finding:
@@ -48,7 +49,7 @@ def verdicts(panel: Panel, audited: Access) -> dict[str, Any]:
         weighings = {access: weigh(panel, name, access, audited) for access in accesses}
         found = {access: _judge(panel, name, access, weighings[access]) for access in accesses}
         # Whoever holds the weights can query the model too. Weak attacks on outputs take nothing from theirs.
-        if "weights" in found and (found["outputs"].verdict == "hidden" or _LEANS in found["outputs"].reason):
+        if "weights" in found and (found["outputs"].verdict == "hidden" or found["outputs"].leans):
             found["weights"] = worst([found["weights"], found["outputs"]])
         for access, finding in found.items():
             named = f"{name}: " if len(panel.model.classes) > 1 else ""
@@ -63,7 +64,7 @@ def verdicts(panel: Panel, audited: Access) -> dict[str, Any]:
 
 def _summary(found: dict[Any, Finding]) -> dict[str, Any]:
     # On a tie, the reason for the stronger access says more.
-    verdict, reason = worst(reversed(found.values()))
+    verdict, reason, _ = worst(reversed(found.values()))
     by_access = {access: found[access].verdict if access in found else None for access in ACCESSES}
     reasons = {access: finding.reason for access, finding in found.items()}
     return {"verdict": verdict, "reason": reason, "access": by_access, "reasons": reasons}
@@ -87,6 +88,13 @@ def _judge(panel: Panel, name: str, access: Access, weighings: list[Weighing]) -
     for verdict, reason in rules.items():
         if reason:
             return Finding(verdict, f"The class is no longer predicted, but {reason}.")
+    if _leans(panel, weighings):
+        return Finding(
+            "inconclusive",
+            f"The class is no longer predicted, but under attacks on the {access} it lies too far from the references, "
+            "towards a model that has the class.",
+            leans=True,
+        )
     return Finding(
         "forgotten",
         f"The class is no longer predicted, no attack on the {access} recovers clearly more of it than from a model "
@@ -154,11 +162,15 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
         poorest = min(each.retain_accuracy[0] for each in panel.references)
         if poorest < (before := panel.original.retain_accuracy[0]) - POOR_REFERENCE:
             return f"a reference gets only {poorest:.1f}% of the other classes right, and the original {before:.1f}%"
-    telling = [each for each in weighings if each.can_tell]
-    if not telling and panel.original:
+    if any(each.can_tell for each in weighings):
+        return None
+    if panel.original:
         return f"the attacks on the {access} cannot tell even the original from a model that never saw the class"
-    if not telling:
-        return f"the attacks on the {access} find so much of it in the reference that no model could stand out"
+    return f"the attacks on the {access} find so much of it in the reference that no model could stand out"
+
+
+def _leans(panel: Panel, weighings: list[Weighing]) -> bool:
+    telling = [each for each in weighings if each.can_tell]
     leads = [(each.over_references, each.original_over_references) for each in telling]
     if _resembles_base(panel):
         leads = [(each.over_allowance, each.original_over_allowance) for each in telling]
@@ -168,9 +180,7 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
         for (ours, known), margin in zip(leads, margins, strict=True)
     ]
     ours, known = (np.array(filled) / margins[:, None]).mean(0)
-    if ours > np.clip(known / 2, *DOUBTFUL_LEADS):
-        return f"under attacks on the {access} {_LEANS}"
-    return None
+    return bool(ours > np.clip(known / 2, *DOUBTFUL_LEADS))
 
 
 def _resembles_base(panel: Panel) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from unshortcut import records
+from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.references import base_of
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import Joined
 from unshortcut.api.subjects import Rows
 from unshortcut.api.train import train
 from unshortcut.auditing.evidence import Evidence
@@ -21,7 +22,6 @@ from unshortcut.benchmark.study import Run
 from unshortcut.errors import unknown
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import ModelHints, load_model
 
 DATASETS = ("bar", "bar-dinov2", "cifar10", "fashion")
 PROFILES = ("small", "full")
@@ -29,7 +29,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "bar": {"size": 64},
     "bar-dinov2": {"arch": "vit_small_patch14_dinov2.lvd142m", "size": 70, "epochs": 4},
     "cifar10": {"size": 32, "epochs": 4},
-    "fashion": {"arch": "test_resnet", "pretrained": False, "size": 32, "lr": 3e-3, "batch_size": 32},
+    "fashion": TINY_RECIPE,
 }
 _FULL: dict[str, dict[str, Any]] = {"bar": {"size": 96}, "bar-dinov2": {"size": 224}}
 # The small profile's images of each class.
@@ -42,9 +42,7 @@ class ClassModels:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.manifest = run.first_rows(PER_CLASS) if run.profile == "small" else run.manifest
-        self._session = Session(
-            self.manifest, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True
-        )
+        self._session = run.session(self.manifest)
         labels = sorted(set(self._session.listing.table["label"]))
         for name in set(run.classes) - set(labels):
             raise unknown(f"class of {run.dataset}", name, labels)
@@ -59,7 +57,7 @@ class ClassModels:
 
     @cached_property
     def original(self) -> Joined:
-        return self._opened(self.original_folder)
+        return self._session.open(self.original_folder)
 
     def only(self, name: str) -> Path:
         """A manifest of one class's training images."""
@@ -78,7 +76,7 @@ class ClassModels:
     def retrained(self, name: str, seed: int) -> Measured:
         folder = self.retrained_folder(name, seed)
         return self.attacked(
-            name, f"retrained-{seed}", lambda: (self._opened(folder).model.module, records.read(folder))
+            name, f"retrained-{seed}", lambda: (self._session.open(folder).model.module, records.read(folder))
         )
 
     def attacked(self, name: str, row: str, make: Callable[[], tuple[nn.Module | None, dict[str, Any]]]) -> Measured:
@@ -111,6 +109,3 @@ class ClassModels:
         panel = Panel(ours, before, theirs, of_base, of_base is not None)
         alone = verdicts(replace(panel, original=None), "weights")["verdict"]
         return verdicts(panel, "weights")["access"] | {"alone": alone}
-
-    def _opened(self, folder: Path) -> Joined:
-        return self._session.join(load_model(folder, ModelHints(), self._session.notes))

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from unshortcut import records
+from unshortcut.api.session import DataSource, Session
 from unshortcut.benchmark.columns import Column
 from unshortcut.benchmark.folder import MODELS_FOLDER, Folder, file_name, write_whole
 from unshortcut.datasets.readers import read_listing
+from unshortcut.engine.network import Network
+from unshortcut.models.loading import ModelSource
 from unshortcut.progress import log
 
 
@@ -35,6 +39,16 @@ class Run:
     profile: str
     device: str
     folder: Folder
+
+    def session(self, data: DataSource) -> Session:
+        """For scoring models on the test rows of `data`."""
+        return Session(data, out=None, overwrite=False, other_inputs=[], device=self.device, reads_test=True)
+
+    def hits(self, model: ModelSource, data: DataSource) -> np.ndarray:
+        """Whether the model is right on each test row."""
+        joined = self.session(data).open(model)
+        test = joined.images.in_split("test")
+        return (Network(joined.model).predict(test).argmax(1) == test.labels).numpy()
 
     def rows(self, name: str, table: pd.DataFrame) -> Path:
         """A manifest of these rows."""

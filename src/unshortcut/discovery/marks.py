@@ -102,11 +102,11 @@ class Stamp(Mark):
 
 def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark | None:
     """The mark that many of `marked` carry and few of `plain`. Half of each finds it, and the other half checks it."""
-    if stamp := _opaque_stamp(marked, plain):
-        return stamp
-    details, loose = (detail(marked), detail(plain)), None
     # On a plain background, the outlines of a class's objects are nearly as alike as marks.
     has_scenery = has_background(plain)
+    if stamp := _opaque_stamp(marked, plain, has_scenery):
+        return stamp
+    details, loose = (detail(marked), detail(plain)), None
     for template in find_templates(marked[::2], plain[::2], generator):
         (scores, corners), (others, _) = map(template.match, details)
         split = best_split(scores[1::2], others[1::2], caution=2)
@@ -127,14 +127,14 @@ def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark
     return loose
 
 
-def _opaque_stamp(marked: Tensor, plain: Tensor) -> Stamp | None:
+def _opaque_stamp(marked: Tensor, plain: Tensor, has_scenery: bool) -> Stamp | None:
     """Pixels with one value in most of `marked`. Unlike a template, it needs few images and ignores outlines."""
     usual = marked[::2].median(0, keepdim=True).values
     ours, theirs = (_agrees(each[::2], usual).float().mean(0, keepdim=True) for each in (marked, plain))
     shape = (ours > 0.6) & (theirs < ours / 4)
-    # Where the class leaves a plain background free and the others cover it, that is its outline.
-    backdrop = torch.cat([marked, plain]).transpose(0, 1).flatten(1).median(1).values.view(1, -1, 1, 1)
-    if not has_background(plain):
+    if not has_scenery:
+        # Where the class leaves a plain background free and the others cover it, that is its outline.
+        backdrop = torch.cat([marked, plain]).transpose(0, 1).flatten(1).median(1).values.view(1, -1, 1, 1)
         shape &= ~_agrees(usual, backdrop, 3 * SAME_VALUE)
     if not MIN_STAMP_PIXELS <= shape.sum() <= MAX_COPIED_AREA * shape.numel():
         return None

@@ -50,10 +50,10 @@ class Template:
 
 def find_templates(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Iterator[Template]:
     """Candidates, from pictures: first what stays in one place, then what moves. None is checked yet."""
-    details = detail(marked)
+    details, plain_details = detail(marked), detail(plain)
     for least in (0.0, STEADY_AS_A_STAMP):
         # The second try leaves out the outline that centred objects share.
-        if fixed := _fixed(details, detail(plain), least):
+        if fixed := _fixed(details, plain_details, least):
             yield fixed
     side = min(size_of(marked))
     for searched in sorted({min(each, side) if 1.4 * each < side else side for each in SEARCH_SIDES}):

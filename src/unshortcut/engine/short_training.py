@@ -3,13 +3,15 @@
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
-from unshortcut.engine.goal import Check
+from unshortcut.engine.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE, Network, Predict, batch_mean
 from unshortcut.engine.removable import assign_head
@@ -90,6 +92,38 @@ def train_briefly(
         job.model.restore(start)
         return Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
     return check(later.predict)
+
+
+class Rounds:
+    """Short trainings, each from where the last one ended. The best of them is kept."""
+
+    def __init__(
+        self,
+        job: Job,
+        network: Network,
+        size: int,
+        check: Callable[[Predict], Check],
+        loss: Callable[[Images], Tensor] | None = None,
+    ) -> None:
+        self._job, self._size = job, size
+        self._train = partial(train_briefly, job, size=size, check=check, network=network, loss=loss)
+        self._search: list[dict[str, Any]] = []
+        self._best: tuple[Check, dict[str, Tensor]] | None = None
+
+    def run(self, rate: float, steps: int) -> Check:
+        check = self._train(Stepper(rate, steps, "adamw", self._job.recipe.weight_decay, "trapezoid", (0.9, 0.99)))
+        self._search.append({"lr": rate, "steps": steps, "goal_met": check.met, **check.figures})
+        if self._best is None or check.rank > self._best[0].rank:
+            self._best = check, self._job.model.snapshot()
+        return check
+
+    def finish(self) -> Outcome:
+        """Put the best round's weights back."""
+        assert self._best is not None
+        check, weights = self._best
+        self._job.model.restore(weights)
+        chosen = {"lr": self._search[0]["lr"], "batch_size": self._size, "rounds": len(self._search)}
+        return Outcome(check, chosen, self._search)
 
 
 @contextmanager

@@ -10,23 +10,21 @@ from typing import Any
 from unshortcut import records
 from unshortcut.api.audit_images import images_to_audit, judge_images
 from unshortcut.api.forget import forget
-from unshortcut.api.session import Session
+from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.subjects import Rows
 from unshortcut.api.train import train
 from unshortcut.benchmark.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
 from unshortcut.datasets.readers import read_listing
-from unshortcut.engine.network import Network
 from unshortcut.errors import unknown
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import ModelHints, load_model
 
 SHARE, OWNED, TURNS = 0.05, 40, 20
 REQUESTS = {"share": "5%", "owner": "one owner's 40"}
 RESNET, DINO = "resnet18.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 SIZES = {"small": {"cifar10": 32, "cub": 64}, "full": {"cifar10": 96, "cub": 224}}
 # The embedded data only shows that the study runs.
-TINY: dict[str, Any] = {"arch": "test_resnet", "size": 32, "pretrained": False, "epochs": 3, "lr": 3e-3}
+TINY = TINY_RECIPE | {"epochs": 3}
 DINO_SIZES = {"small": 70, "full": 224}
 # The small profile's images for each class.
 PER_CLASS = {"train": 500, "val": 0, "test": 200}
@@ -66,9 +64,8 @@ def images(run: Run) -> Iterator[Line]:
 
 
 def _write_rows(run: Run, seed: int, out: Path) -> None:
-    table = read_listing(run.manifest).table[["file_name", "label", "split"]].reset_index(drop=True)
-    if run.profile == "small":
-        table = table[table.groupby(["label", "split"]).cumcount() < table["split"].map(PER_CLASS)]
+    rows = run.first_rows(PER_CLASS) if run.profile == "small" else run.manifest
+    table = read_listing(rows).table[["file_name", "label", "split"]].reset_index(drop=True)
     drawn = table[table["split"] == "train"].sample(frac=1, random_state=1000 + seed).index
     share = drawn[OWNED : OWNED + max(round(SHARE * len(drawn)), TURNS)]
     table = table.assign(request="none", turn="none")
@@ -158,23 +155,14 @@ class _Trial:
     def _kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         return self.run.kept(f"{name}-{self.seed}", measure)
 
-    def _session(self) -> Session:
-        return Session(self.rows, out=None, overwrite=False, other_inputs=[], device=self.run.device, reads_test=True)
-
     def _accuracy(self, model: Any) -> float:
-        session = self._session()
-        joined = session.join(load_model(model, ModelHints(), session.notes))
-        test = joined.images.in_split("test")
-        return 100 * test.task.correct(Network(joined.model).predict(test), test.truth).double().mean().item()
+        return 100 * float(self.run.hits(model, self.rows).mean())
 
     def _audit(self, models: dict[str, Path], reference: Path, request: str) -> dict[str, Any]:
         """The audit's verdict by image, without the figures on classes that the command adds."""
-        session = self._session()
+        session = self.run.session(self.rows)
         with repeatable(self.seed, session.device):
-            opened = {
-                name: session.join(load_model(model, ModelHints(), session.notes))
-                for name, model in (models | {"retrained": reference}).items()
-            }
+            opened = {name: session.open(model) for name, model in (models | {"retrained": reference}).items()}
             named = images_to_audit(session, opened["original"], None, request)
             rows = Rows(session, opened["original"], [], [], self.seed)
             subjects = {name: rows.subject(joined) for name, joined in opened.items()}

@@ -1,7 +1,7 @@
 """Finding and removing a shortcut with no attribute column, and with validation rows that share the bias."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,20 +9,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL.Image import Image
 
 from unshortcut import records
 from unshortcut.api.debias import debias
 from unshortcut.api.discover import discover
-from unshortcut.api.session import Session
+from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.train import train
 from unshortcut.benchmark.columns import Column
 from unshortcut.benchmark.study import Line, Run, study
 from unshortcut.datasets.pictures import open_picture
 from unshortcut.datasets.planted import SHORTCUTS, Plant, write_planted
 from unshortcut.datasets.readers import read_listing
-from unshortcut.engine.network import FrozenModel
 from unshortcut.errors import InputError, unknown
-from unshortcut.models.loading import ModelHints, load_model
 from unshortcut.outputs import OutputFolder
 
 CLEAN = "clean"
@@ -36,7 +35,6 @@ RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("waterbirds", "small"): {"size": 128, "epochs": 3, "lr": 5e-4},
     ("waterbirds", "full"): {"size": 128},
 }
-TINY_RECIPE = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}
 HELD_OUT_SHARE = 0.15
 
 FOUND = {
@@ -117,8 +115,7 @@ def _natural(run: Run, table: pd.DataFrame, seed: int) -> Iterator[Line]:
             rows.to_csv(folder / "manifest.csv", index=False)
 
     def by_group(stage: str, model: Path) -> dict[str, float]:
-        pictures = list(zip(map(open_picture, test["file_name"]), test["label"], strict=True))
-        hits = pd.Series(_hits(run, model, pictures), test.index)
+        hits = pd.Series(_hits(run, model, map(open_picture, test["file_name"]), test["label"]), test.index)
         groups = 100 * hits.groupby([test["label"], test["place"]]).mean()
         return {f"worst_{stage}": groups.min(), f"accuracy_{stage}": groups.mean()}
 
@@ -169,19 +166,15 @@ def _accuracies(run: Run, models: dict[str, Path], test: pd.DataFrame, plant: Pl
     random, clean = np.random.default_rng(seed), list(map(open_picture, test["file_name"]))
     versions = {"marked": [plant(picture, random) for picture in clean], CLEAN: clean}
     return {
-        f"{version}_{stage}": 100 * _hits(run, model, list(zip(pictures, test["label"], strict=True))).mean()
+        f"{version}_{stage}": 100 * _hits(run, model, pictures, test["label"]).mean()
         for version, pictures in versions.items()
         for stage, model in models.items()
     }
 
 
-def _hits(run: Run, model: Path, labelled: Any) -> np.ndarray:
-    session = Session(
-        {"test": labelled}, out=None, overwrite=False, other_inputs=[], device=run.device, reads_test=True
-    )
-    joined = session.join(load_model(model, ModelHints(), session.notes))
-    test = joined.images.in_split("test")
-    return (FrozenModel(joined.model, fast=True).predict(test).argmax(1) == test.labels).numpy()
+def _hits(run: Run, model: Path, pictures: Iterable[Image], labels: pd.Series) -> np.ndarray:
+    labelled: Any = list(zip(pictures, labels, strict=True))
+    return run.hits(model, {"test": labelled})
 
 
 def _choice(debiased: Path) -> dict[str, str]:

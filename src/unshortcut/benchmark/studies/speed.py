@@ -13,7 +13,6 @@ import pandas as pd
 
 from unshortcut.api.audit import audit
 from unshortcut.api.forget import forget
-from unshortcut.api.session import Session
 from unshortcut.benchmark import plain_loops
 from unshortcut.benchmark.class_models import DATASETS, PROFILES, ClassModels
 from unshortcut.benchmark.columns import Column
@@ -21,7 +20,6 @@ from unshortcut.benchmark.study import Line, Run, study
 from unshortcut.benchmark.timing import isolated
 from unshortcut.datasets.readers import read_listing
 from unshortcut.engine.sharpness import sharpness
-from unshortcut.models.loading import ModelHints, load_model
 
 STEPS, SHARPNESS_IMAGES = 20, 64
 _COST = {"share": Column("Share of retraining's time", "lower", 2), "mib": Column("Peak MiB", "lower", 0)}
@@ -91,8 +89,7 @@ def _command(models: ClassModels, name: str) -> dict[str, float]:
 
 def _sharpness(models: ClassModels, name: str) -> dict[str, float]:
     """CUPID's batched form against the loop over images."""
-    session = Session(models.manifest, out=None, overwrite=False, other_inputs=[], device=models.run.device)
-    joined = session.join(load_model(models.original_folder, ModelHints(), session.notes))
+    joined = models.run.session(models.manifest).open(models.original_folder)
     chosen = joined.images.of_classes(joined.outputs_named([name]))[:SHARPNESS_IMAGES]
     chosen.inputs()  # Decoded beforehand, so that neither form pays for it.
     values, seconds = {}, {}
