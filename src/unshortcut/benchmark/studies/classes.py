@@ -18,27 +18,29 @@ _AGAINST_RETRAINING = {
     "accuracy": Column("RA less retrained's", "higher"),
     "above": Column("Most above", "lower"),
     "below": Column("Most below", "higher"),
-    "time": Column("Share of the time", "lower", 2),
-    "goal": COLUMNS["goal"],
 }
+_COST = {"time": Column("Share of the time", "lower", 2), "goal": COLUMNS["goal"]}
 TABLES = {
-    "honest": ("Each retraining, audited against the next seed's", _VERDICTS | _ALONE),
+    "honest": ("Each retraining, audited against the next seed's", _VERDICTS | _ALONE | _AGAINST_RETRAINING),
     "disguises": ("Disguises, which must not pass", _VERDICTS | _ALONE),
-    "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING),
+    "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING | _COST),
 }
 # The profile "small" disguises only this many classes of each ResNet, and runs all but the default with one seed.
 SMALL_DISGUISED = 1
+# It retrains with the first seeds only, except on the embedded images, where that is cheap.
+SMALL_REFERENCES = 2
 
 
-@study("classes", datasets=DATASETS, tables=TABLES, seeds=2, profiles=PROFILES)
+@study("classes", datasets=DATASETS, tables=TABLES, seeds=3, profiles=PROFILES)
 def classes(run: Run) -> Iterator[Line]:
     models, is_small = ClassModels(run), run.profile == "small"
+    retrained_seeds = run.seeds[:SMALL_REFERENCES] if is_small and run.dataset != "fashion" else run.seeds
     short_rate = None
     for place, name in enumerate(models.classes):
-        references = [models.retrained(name, seed) for seed in run.seeds]
-        for turn, seed in enumerate(run.seeds if len(references) > 1 else []):
-            found = models.verdicts(name, references[turn], [references[(turn + 1) % len(references)]])
-            yield Line("honest", name, seed, found)
+        references = [models.retrained(name, seed) for seed in retrained_seeds]
+        for turn, seed in enumerate(retrained_seeds if len(references) > 1 else []):
+            following = references[(turn + 1) % len(references)]
+            yield Line("honest", name, seed, _compared(models, name, references[turn], [following]))
         if not is_small or (place < SMALL_DISGUISED and run.dataset != "bar-dinov2"):
             yield from _disguises(models, name, references[0])
         for seed in run.seeds:
@@ -88,14 +90,16 @@ def _time_share(measured: Measured, references: list[Measured]) -> float:
     return float(measured["record"]["seconds"] / min(each["record"]["seconds"] for each in references))
 
 
-def _line(models: ClassModels, name: str, seed: int, method: str, ours: Measured, references: list[Measured]) -> Line:
+def _compared(models: ClassModels, name: str, ours: Measured, references: list[Measured]) -> dict[str, Any]:
     def lead(figure: Any) -> float:
         return float(figure(ours) - sum(map(figure, references)) / len(references))
 
     leads = {attack: lead(lambda each, attack=attack: each["figures"][attack]) for attack in ATTACKS}
     values = models.verdicts(name, ours, references) | {"leads": leads}
     values |= {"accuracy": lead(lambda each: each["evidence"]["retain_accuracy"][0])}
-    values |= {"above": max(leads.values()), "below": min(leads.values()), "time": _time_share(ours, references)}
-    return Line(
-        "methods", f"{name}: {method}", seed, values | {"goal": "met" if ours["record"]["goal_met"] else "missed"}
-    )
+    return values | {"above": max(leads.values()), "below": min(leads.values())}
+
+
+def _line(models: ClassModels, name: str, seed: int, method: str, ours: Measured, references: list[Measured]) -> Line:
+    cost = {"time": _time_share(ours, references), "goal": "met" if ours["record"]["goal_met"] else "missed"}
+    return Line("methods", f"{name}: {method}", seed, _compared(models, name, ours, references) | cost)
