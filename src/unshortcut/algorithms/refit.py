@@ -9,6 +9,8 @@ from unshortcut.options import bounded
 LEAST_STEPS, RATE_FACTOR = 30, 4.0
 # A run of few steps gains more from twice as many small ones.
 FEW_STEPS, SMALL_BATCH, LARGE_BATCH = 80, 32, 64
+# A head that is solved on few images is too sure of itself.
+HEAD_SCALE = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     steps = max(round(seen / size), LEAST_STEPS)
     # A high rate wrecks a transformer's pretrained features, and a convolutional network needs it.
     pace = 1 if job.model.is_transformer else RATE_FACTOR * min(size / LARGE_BATCH, 1) ** 0.5
-    network = start_from(base, job) if base else job.network()
+    network = start_from(base, job, 0.25 if job.model.is_transformer else 0.75, HEAD_SCALE) if base else job.network()
     usual = pace * job.recipe.rate_for(job.model)
     rate = (bearable(usual, network) if base else usual) if options.lr is None else options.lr
     rounds = Rounds(job, network, size, job.goal.check)

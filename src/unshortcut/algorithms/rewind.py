@@ -24,7 +24,10 @@ LEAST_STEPS, ENOUGH_STEPS = 30, 56
 MOST_IMAGES, MOST_PIXELS = 1800, 5e6
 # Retraining keeps none of it, and makes up for that with its many steps. With more, the result is more accurate than a
 # retrained model, and attacks also find more of the class than in that one.
-KEPT_FUNCTION = 0.5
+KEPT_FUNCTION = 0.25
+# Under a head that is already sure, few images pull at the features. Under a faint one all do, as in retraining.
+HEAD_SCALE = 0.1
+LAYERS_FROM_BASE = 0.75
 NOISE_SPEED_UP = 1.5
 TEMPERATURE, TEACHER_WEIGHT = 2.0, 0.7
 # Points of accuracy below the original's at which no further round is worth its time.
@@ -38,7 +41,7 @@ class RewindOptions:
     # The first round's images, as a share of those that the recipe goes through.
     share: float = bounded(0.16, above=0)
     batch_size: int | None = bounded(None, least=2)
-    # The share of the layers that train. By default 0.75 from a base, 0.25 from a transformer's, and 1 without one.
+    # The share of the layers that train. By default 0.75 from a base, and 1 without one.
     layers: float | None = bounded(None, above=0, most=1)
     # Without a base, the share of each weight that is kept. The rest is noise.
     keep: float = bounded(0.0, most=1)
@@ -51,11 +54,11 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
     """The default for weights: go back to the base, and briefly relearn the classes that stay."""
     judge, base = FreshStartJudge(job), job.base()
     recipe = replace(job.recipe, pretrained=base is not None)
-    if not base:
+    if base:
+        network = start_from(base, job, options.layers or LAYERS_FROM_BASE, HEAD_SCALE, KEPT_FUNCTION)
+    else:
         _disturb(job, options.keep)
-    network = (
-        start_from(base, job, options.layers, KEPT_FUNCTION) if base else Network(job.model, options.layers or 1.0)
-    )
+        network = Network(job.model, options.layers or 1.0)
     size, steps = _first_round(job, options)
     usual = NOISE_SPEED_UP * recipe.rate_for(job.model)
     usual = bearable(matched_rate(job, recipe, steps), network) if base else usual

@@ -22,22 +22,20 @@ from unshortcut.numerics.discriminant import Sums
 from unshortcut.progress import track
 
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
-# A head that is solved on few images is too sure of itself.
-HEAD_SCALE = 0.5
 # A step, as a share of the weights' usual size.
 MOST_STEP = 0.025
 # Without a base, the share of each weight that stays at the start of a round. The rest is random.
 KEPT = 0.5
 
 
-def start_from(base: Classifier, job: Job, layers: float | None = None, kept: float = 1.0) -> Network:
-    """Go back to the base's weights, ready for a short training. Returns the layers that are to train.
+def start_from(base: Classifier, job: Job, layers: float, head_scale: float, kept: float = 1.0) -> Network:
+    """Go back to the base's weights, ready for a short training. Returns the last `layers`, which are to train.
 
     `kept` is how far the base's function survives the move to this data's BatchNorm statistics.
     """
     job.model.restore(base.snapshot())
     # The early layers of a base are general, and hold nothing that the original learned.
-    network = Network(job.model, layers or (0.25 if job.model.is_transformer else 0.75))
+    network = Network(job.model, layers)
     classes = len(job.remaining)
     count = min(HEAD_IMAGES_PER_CLASS * classes, max(HEAD_IMAGES, 5 * classes))
     images = job.retain.sample_evenly(job.retain.labels, count, job.generator)
@@ -51,7 +49,7 @@ def start_from(base: Classifier, job: Job, layers: float | None = None, kept: fl
     features = read() if kept < 1 else features
     if job.model.head and job.model.head.has_bias:
         # A random head would send noise through the base's features for the first steps.
-        assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), HEAD_SCALE)
+        assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), head_scale)
     return network
 
 
