@@ -33,9 +33,9 @@ class AnchoredOptions:
     lr: float | None = bounded(None)
     # How far one full step moves the features, as a share of the class's distance from the others.
     pace: float = bounded(1.2)
-    steps: int = bounded(20, least=1)
+    steps: int = bounded(12, least=1)
     batch_size: int = bounded(32, least=1)
-    layers: float = bounded(0.25, above=0, most=1)
+    layers: float = bounded(0.1, above=0, most=1)
     forget_images: int = bounded(160, least=1)
     retain_images: int = bounded(256, least=1)
     # 0 sends each image to its own runner-up. 1 first removes what the whole class prefers.
@@ -55,9 +55,9 @@ class AnchoredOptions:
 @method("anchored", "forget", needs=("head",))
 def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     """The default for outputs: move the class's features among its rivals', and hold the other classes still."""
-    # Where most classes can be neither held nor checked, only the last few layers move.
+    # Where most classes can be neither held nor checked, drift stands in for their accuracy.
     is_blind = len(unseen_classes(job)) > MAX_SYNTHETIC_CLASSES
-    network = job.network(options.layers / 3 if is_blind else options.layers)
+    network = job.network(options.layers)
     to_forget = job.to_forget.sample_evenly(job.to_forget.labels, options.forget_images, job.generator)
     with torch.no_grad():
         features = map_images(to_forget, lambda chunk: network(chunk).features).to(job.model.device)
