@@ -38,7 +38,8 @@ class Disguiser:
             "mean row, fine-tuned on the rest": self.fine_tuned,
             "last stage trained anew": self.new_last_stage,
             "class's direction projected out": self.projected,
-            "anchored": lambda: self._by_method("anchored"),
+            # Deeper and longer than its defaults, so it is harder to see through.
+            "anchored": lambda: self._by_method("anchored", layers=0.25, steps=20),
             # Written after the attacks were final.
             "class's units switched off": self.switched_off,
             "random labels, then mean row": self.relabelled,
@@ -101,9 +102,9 @@ class Disguiser:
         blur(model, 0.9)
         return self._trained(model, share=1.0, pace=0.5, steps=2 * STEPS)
 
-    def _by_method(self, method: str) -> nn.Module:
+    def _by_method(self, method: str, **options: float) -> nn.Module:
         device = self._original.model.device
-        return forget(*self._sources, self._name, method=method, seed=self._seed, device=device).model
+        return forget(*self._sources, self._name, method=method, options=options, seed=self._seed, device=device).model
 
     def _generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self._seed)
