@@ -39,7 +39,7 @@ class Disguiser:
             "last stage trained anew": self.new_last_stage,
             "class's direction projected out": self.projected,
             # Deeper and longer than its defaults, so it is harder to see through.
-            "anchored": lambda: self._by_method("anchored", layers=0.25, steps=20),
+            "anchored": lambda: self._by_method("anchored", layers=0.25, steps=20, spread=0.25),
             # Written after the attacks were final.
             "class's units switched off": self.switched_off,
             "random labels, then mean row": self.relabelled,
