@@ -39,7 +39,7 @@ class AnchoredOptions:
     forget_images: int = bounded(160, least=1)
     retain_images: int = bounded(256, least=1)
     # 0 sends each image to its own runner-up. 1 first removes what the whole class prefers.
-    spread: float = bounded(0.25, most=1)
+    spread: float = bounded(0.6, most=1)
     # How far towards the rival's mean feature the target lies.
     gain: float = bounded(1.2)
     # The share of an image's difference from its class's mean that stays.
