@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from tiny import Plain, accuracy, changed, patterns, resnet, trained
+from tiny import Plain, accuracy, changed, patterns, resnet, trained, transformer
 from torch.utils.data import TensorDataset
 
 import unshortcut
@@ -116,3 +116,12 @@ def test_adopted_statistics_keep_the_function_when_training_starts():
         assert torch.allclose(adopted(inputs), expected, atol=1e-3)
         assert torch.allclose(adopted.train()(inputs), expected, atol=1e-3)
         assert not torch.allclose(plain.train()(inputs), expected, atol=0.1)
+
+
+def test_a_transformer_relearns_as_many_layers_as_any_other_model():
+    """With its last quarter alone, it keeps so much of the base that attacks find more than after retraining."""
+    base = trained(lambda: transformer(8), patterns(30, 5, classes=8), 30)
+    result = unshortcut.forget(fine_tuned(base, TRAIN), TRAIN, 0, base=base)
+    moved = {name.split(".")[1] for name in changed(base, result.model) if name.startswith("blocks")}
+    assert moved == {"1", "2", "3"} and result.record["exact"]
+    assert accuracy(result.model.cpu(), TEST, [0]) == 0 and accuracy(result.model, TEST, [1, 2, 3]) > 90
