@@ -1,4 +1,4 @@
-"""Our method for weights that ship. docs/forgetting.md gives its reasons and limits."""
+"""Our method for weights that ship. docs/rewind.md gives its reasons and limits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
