@@ -1,5 +1,6 @@
 import copy
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import repeat
 from operator import attrgetter
 
@@ -10,7 +11,10 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.datasets.cache import RowCache
+from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.groups import hold_out, most_telling_group, usual_values
+from unshortcut.datasets.images import Images
+from unshortcut.datasets.labels import ClassNames
 from unshortcut.engine.network import Network
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.classifier import Classifier
@@ -72,6 +76,15 @@ def test_a_lone_image_is_not_held_out():
     images = grouped([(0, 0)] * 20 + [(1, 0)])
     train, val = hold_out(images, images.labels, torch.Generator().manual_seed(0))
     assert (train.labels.bincount().tolist(), val.labels.tolist()) == ([17, 1], [0, 0, 0])
+
+
+def test_a_file_that_is_listed_several_times_is_held_out_whole():
+    listed = grouped([(0, 0)] * 60).decoder.listing
+    oversampled = replace(listed, table=listed.table.assign(file_name=list(listed.table["file_name"][:20]) * 3))
+    images = Images.bind(Decoder(oversampled, None, torch.device("cpu")), ClassNames(["0"]))
+    train, val = hold_out(images, images.labels, torch.Generator().manual_seed(0))
+    assert val.table["file_name"].value_counts().tolist() == [3, 3, 3]
+    assert len(train) == 51 and set(train.table["file_name"]).isdisjoint(val.table["file_name"])
 
 
 @contextmanager

@@ -65,18 +65,18 @@ def most_telling_group(train: Images, columns: Sequence[str]) -> dict[str, str]:
 
 
 def pair_ids(images: Images) -> Tensor:
-    """Numbers from 0, in order of appearance, that only an image's counterfactuals share with it."""
+    """Numbers from 0, in order of appearance, that only an image's repeats and counterfactuals share with it."""
     table = images.table
     pairs = table["pair"] if "pair" in table else [""] * len(table)
-    keys = zip(pairs, images.labels.tolist(), images.rows.tolist(), strict=True)
+    keys = zip(pairs, images.labels.tolist(), table["file_name"], strict=True)
     seen: dict[object, int] = {}
     return torch.tensor(
-        [seen.setdefault((pair, label) if pair else row, len(seen)) for pair, label, row in keys], dtype=torch.long
+        [seen.setdefault((pair, label) if pair else file, len(seen)) for pair, label, file in keys], dtype=torch.long
     )
 
 
 def deal(images: Images, strata: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Each image's random place within its stratum, and the places there. Counterfactuals share one place."""
+    """Each image's random place within its stratum, and the places there. Repeats and counterfactuals share one."""
     pairs = pair_ids(images)
     shared = torch.zeros(len(pairs.unique()), dtype=torch.long).scatter_reduce(0, pairs, strata, "amax")
     return rank_within(shared, generator)[pairs], shared.bincount()[shared][pairs]
