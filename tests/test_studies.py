@@ -1,6 +1,7 @@
 """The studies of `bench`, on the embedded images."""
 
 import unshortcut
+from unshortcut.benchmark.timing import isolated
 
 
 def lines(results, table):
@@ -14,3 +15,8 @@ def test_the_audit_passes_honest_retrainings_and_no_disguise(tmp_path):
     assert sum(values["weights"] == "forgotten" for _, values in honest) >= 2
     assert len(disguised) >= 10 and [row for row, values in disguised if values["weights"] == "forgotten"] == []
     assert unshortcut.read(tmp_path / "run")["tables"] == results["tables"]
+
+
+def test_peak_memory_is_the_works_own_and_not_its_callers():
+    idle, busy = (isolated(b"x".__mul__, size * 2**20)["mib"] for size in (0, 100))
+    assert 90 < busy - idle < 110

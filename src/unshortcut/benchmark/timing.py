@@ -10,7 +10,8 @@ from typing import Any
 
 def isolated(work: Callable[..., object], *arguments: Any, **options: Any) -> dict[str, float]:
     """`seconds` and peak `mib`. Work that returns a float has timed itself, to leave its start-up out."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # A spawned process would start with this one's peak as its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_measured, work, arguments, options).result()
 
 
