@@ -23,12 +23,13 @@ from unshortcut.errors import unknown
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
 
-DATASETS = ("bar", "bar-dinov2", "cifar10", "fashion")
+DATASETS = ("bar", "bar-dinov2", "cifar10", "cifar10-scratch", "fashion")
 PROFILES = ("small", "full")
 _RECIPES: dict[str, dict[str, Any]] = {
     "bar": {"size": 64},
     "bar-dinov2": {"arch": "vit_small_patch14_dinov2.lvd142m", "size": 70, "epochs": 4},
     "cifar10": {"size": 32, "epochs": 4},
+    "cifar10-scratch": {"size": 32, "epochs": 10, "pretrained": False},
     "fashion": TINY_RECIPE,
 }
 _FULL: dict[str, dict[str, Any]] = {"bar": {"size": 96}, "bar-dinov2": {"size": 224}}
