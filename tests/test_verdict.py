@@ -14,6 +14,9 @@ from torch.utils.data import TensorDataset
 import unshortcut
 from unshortcut import InputError
 from unshortcut.auditing.attacks.registry import ATTACKS
+from unshortcut.auditing.evidence import Evidence, OfClass
+from unshortcut.auditing.verdict import verdicts
+from unshortcut.auditing.weighing import Panel
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.engine.steps import Diverged
 
@@ -62,6 +65,25 @@ def test_a_second_retraining_is_forgotten_and_a_lowered_logit_is_hidden(audited)
 
 def test_the_attacks_alone_expose_a_lowered_logit(audited):
     assert audited("mask-logit", "retrained")["access"] == {"outputs": "hidden", "weights": "hidden"}
+
+
+def exposing(share):
+    return Evidence({GONE: OfClass(0, 200, {name: [share] * 3 for name in ATTACKS})}, 1000, [60] * 3, {})
+
+
+@pytest.mark.parametrize(
+    ("share", "known", "verdict"),
+    [
+        (15, {}, "inconclusive"),
+        (55, {}, "forgotten"),
+        (15, {"original": exposing(80)}, "forgotten"),
+        (15, {"shares_base": True}, "forgotten"),
+    ],
+)
+def test_a_class_that_attacks_barely_find_needs_the_original_or_a_base_to_pass(share, known, verdict):
+    found = verdicts(Panel(exposing(share), references=[exposing(share)], **known), "weights")
+    assert found["access"] == {"outputs": verdict, "weights": verdict}
+    assert ("Pass --original" in found["reason"]) == (verdict == "inconclusive")
 
 
 def test_a_change_to_the_last_stage_is_hidden_from_whoever_holds_the_weights(audited):

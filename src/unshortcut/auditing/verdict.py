@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unshortcut.auditing.attacks.registry import ACCESSES, Access, attacks_with
+from unshortcut.auditing.attacks.registry import ACCESSES, ATTACKS, Access, attacks_with
 from unshortcut.auditing.evidence import Evidence, lead
 from unshortcut.auditing.weighing import TOGETHER, Panel, Weighing, weigh
 
@@ -27,6 +27,8 @@ NO_YARDSTICK, SAME = 0.05, 1e-3
 ASSUMED_LEAD, NEARER_TO_BASE = 0.8, 0.8
 # A mean lead of half the original's is doubtful. In margins: less than the first never is, and the second always is.
 DOUBTFUL_LEADS = (1 / 3, 0.6)
+# Without the original or a base, some attack must expose this much of the class in a reference for a pass to count.
+EASY_CLASS = 50.0
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
@@ -94,6 +96,12 @@ def _judge(panel: Panel, name: str, access: Access, weighings: list[Weighing]) -
             f"The class is no longer predicted, but under attacks on the {access} it lies too far from the references, "
             "towards a model that has the class.",
             leans=True,
+        )
+    if _is_too_hard(panel, name):
+        return Finding(
+            "inconclusive",
+            "The class is no longer predicted, but it is so hard to find that a model which kept it might not stand "
+            "out either. Pass --original.",
         )
     return Finding(
         "forgotten",
@@ -167,6 +175,16 @@ def _doubt(panel: Panel, access: Access, weighings: list[Weighing]) -> str | Non
     if panel.original:
         return f"the attacks on the {access} cannot tell even the original from a model that never saw the class"
     return f"the attacks on the {access} find so much of it in the reference that no model could stand out"
+
+
+def _is_too_hard(panel: Panel, name: str) -> bool:
+    """Models trained from scratch need wide margins, and an original that learned a class poorly lies within them."""
+    if panel.original or panel.shares_base:
+        return False
+    found = [(attack, draws[0]) for each in panel.references for attack, draws in each.classes[name].exposure.items()]
+    # Attacks on outputs find little in any reference, so alone they say nothing of the class.
+    has_probes = any(ATTACKS[attack].access == "weights" for attack, _ in found)
+    return has_probes and max(exposure for _, exposure in found) < EASY_CLASS
 
 
 def _leans(panel: Panel, weighings: list[Weighing]) -> bool:
