@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.auditing.attacks.registry import ATTACKS, attack, attacks_with
-from unshortcut.auditing.scene import Scene
+from unshortcut.auditing.classes.scene import Scene
 from unshortcut.auditing.subject import Subject
 from unshortcut.metrics.detection import exposure
 from unshortcut.models.classifier import Classifier

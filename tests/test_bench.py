@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 import unshortcut
-from unshortcut.benchmark import measure
+from unshortcut.benchmark.experiments import measure
 
 COMMAND = [sys.executable, "-m", "unshortcut", "bench"]
 TABLES = ("results.csv", "results.md", "results.tex")

@@ -5,9 +5,9 @@ import pytest
 
 from unshortcut import errors
 from unshortcut.algorithms.registry import METHODS
-from unshortcut.benchmark.cells import plan
+from unshortcut.benchmark.experiments.cells import plan
+from unshortcut.benchmark.experiments.manifests import limited
 from unshortcut.benchmark.folder import file_name
-from unshortcut.benchmark.manifests import limited
 from unshortcut.benchmark.suite_file import find_suite, read_suite
 from unshortcut.engine.search import StepOptions
 

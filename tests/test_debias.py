@@ -9,11 +9,11 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
-from unshortcut.algorithms.afr import error_weights
+from unshortcut.algorithms.debias.afr import error_weights
 from unshortcut.datasets.groups import deal, group_ids, hold_out
-from unshortcut.discovery.cues import cues_behind
+from unshortcut.discovery.for_debias import cues_behind
 from unshortcut.discovery.scene import Scene
-from unshortcut.engine.group_goal import GroupGoal
+from unshortcut.engine.goals.groups import GroupGoal
 from unshortcut.models.classifier import Classifier
 from unshortcut.progress import Notes
 

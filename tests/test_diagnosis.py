@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
-from unshortcut.auditing.gradcam import grad_cam
-from unshortcut.auditing.sharpness import MAX_IMAGES
+from unshortcut.auditing.diagnosis.gradcam import grad_cam
+from unshortcut.auditing.diagnosis.sharpness import MAX_IMAGES
 from unshortcut.models.classifier import Classifier
 
 

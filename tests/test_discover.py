@@ -17,7 +17,7 @@ import unshortcut
 from unshortcut.datasets import planted
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.discovery import words
-from unshortcut.discovery.marks import find_mark
+from unshortcut.discovery.cues.marks import find_mark
 
 SIDE = 24
 

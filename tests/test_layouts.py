@@ -11,7 +11,7 @@ from timm.data import ImageNetInfo
 from unshortcut import InputError
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.labels import ClassNames
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers.paths import read_listing
 
 
 def rows(root, *columns, data=""):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unshortcut import InputError
-from unshortcut.datasets import csv_table
-from unshortcut.datasets.csv_table import clean_name
 from unshortcut.datasets.labels import ClassNames, read_label_map
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers import csv_table
+from unshortcut.datasets.readers.csv_table import clean_name
+from unshortcut.datasets.readers.paths import read_listing
 
 CLEAN = "file_name,label,split,place\nimg/a 1.jpg,NA,train,land\nimg/b.jpg,007,val,None\nimg/c.jpg,café,test,1.0\n"
 ROWS = [

@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 import unshortcut
 from unshortcut import InputError
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.image_processors import imitate
+from unshortcut.models.formats.image_processors import imitate
 from unshortcut.models.loading import ModelHints, load_model
 from unshortcut.progress import Notes
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from unshortcut.algorithms.cupid import sample_weights, sharpest, targeted_update
+from unshortcut.algorithms.forget.cupid import sample_weights, sharpest, targeted_update
 from unshortcut.engine.sharpness import sharpness
 from unshortcut.models.classifier import Classifier
 from unshortcut.numerics.curvature import gauss_newton_diagonal, hutchinson_diagonal

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unshortcut import InputError
-from unshortcut.datasets.csv_table import clean_name
 from unshortcut.datasets.filters import format_filter, parse_filter, split_by_filter
+from unshortcut.datasets.readers.csv_table import clean_name
 from unshortcut.options import bounded, build_options, parse_assignments
 
 TABLE = pd.DataFrame({"label": ["bird", "bird", "cat"], "patch": ["red", "none", "none"], "split": "train"})

@@ -11,7 +11,7 @@ from PIL import Image
 
 import unshortcut
 from unshortcut import InputError
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.datasets.releases.cifar10_files import CLASSES
 from unshortcut.datasets.releases.nico import CONTEXTS
 from unshortcut.datasets.releases.registry import find_release

@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.auditing.attacks.registry import ATTACKS
+from unshortcut.auditing.classes.verdict import VERDICTS
 from unshortcut.auditing.exhibits import Exhibits, Explanation
-from unshortcut.auditing.verdict import VERDICTS
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.report.page import render
 from unshortcut.report.pictures import grad_cam_panel

@@ -101,8 +101,8 @@ def test_what_cannot_be_relearned_falls_back_unless_weights_were_asked_for():
 
 
 def test_the_work_levels_off_as_data_grows(monkeypatch, base, model):
-    monkeypatch.setattr("unshortcut.algorithms.rewind.MOST_PIXELS", 0)
-    monkeypatch.setattr("unshortcut.algorithms.rewind.MOST_IMAGES", 1000)
+    monkeypatch.setattr("unshortcut.algorithms.retraining.rewind.MOST_PIXELS", 0)
+    monkeypatch.setattr("unshortcut.algorithms.retraining.rewind.MOST_IMAGES", 1000)
     few, many = (unshortcut.forget(model, patterns(count, 0), 0, base=base).record for count in (400, 1600))
     assert few["search"][0]["steps"] == many["search"][0]["steps"]
 

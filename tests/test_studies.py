@@ -1,7 +1,7 @@
 """The studies of `bench`, on the embedded images."""
 
 import unshortcut
-from unshortcut.benchmark.timing import isolated
+from unshortcut.benchmark.experiments.timing import isolated
 
 
 def lines(results, table):

@@ -14,9 +14,9 @@ from torch.utils.data import TensorDataset
 import unshortcut
 from unshortcut import InputError
 from unshortcut.auditing.attacks.registry import ATTACKS
-from unshortcut.auditing.evidence import Evidence, OfClass
-from unshortcut.auditing.verdict import verdicts
-from unshortcut.auditing.weighing import Panel
+from unshortcut.auditing.classes.evidence import Evidence, OfClass
+from unshortcut.auditing.classes.verdict import verdicts
+from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.engine.steps import Diverged
 

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames
-from unshortcut.datasets.torch_datasets import list_datasets
+from unshortcut.datasets.readers.torch_datasets import list_datasets
 
 
 class Plain(nn.Module):

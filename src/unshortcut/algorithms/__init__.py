@@ -1,7 +1,7 @@
-"""One file per method. Importing the package registers them all."""
+"""One file per method, in a folder for each job. Importing the package registers them all."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

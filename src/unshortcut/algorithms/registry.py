@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
-from unshortcut.engine.goal import Outcome
+from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job, JobKind
 from unshortcut.engine.search import StepOptions, search_depths
 from unshortcut.errors import InputError, unknown

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from unshortcut.api.session import Joined
 from unshortcut.api.tasks import task_default
-from unshortcut.engine.goal import Check
+from unshortcut.engine.goals.goal import Check
 from unshortcut.errors import InputError, unknown
 from unshortcut.progress import Notes
 

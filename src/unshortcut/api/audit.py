@@ -15,7 +15,7 @@ from unshortcut.api.subjects import Rows
 from unshortcut.auditing.attacks.registry import ACCESSES, Access
 from unshortcut.auditing.caveats import caveats
 from unshortcut.auditing.comparison import attack_all, compare
-from unshortcut.auditing.diagnosis import diagnose
+from unshortcut.auditing.diagnosis.attribute import diagnose
 from unshortcut.auditing.exhibits import exhibits
 from unshortcut.auditing.requirements import FORGOTTEN, parse_requirement
 from unshortcut.datasets.filters import parse_filter, split_by_filter

@@ -4,7 +4,7 @@ from typing import Any
 
 from unshortcut.api.history import removed_hashes
 from unshortcut.api.session import Joined, Session
-from unshortcut.auditing.by_image import audit_by_image
+from unshortcut.auditing.images.membership import audit_by_image
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.images import Images

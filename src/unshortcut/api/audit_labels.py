@@ -8,9 +8,9 @@ from unshortcut.api.references import hash_of
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import Joined, Session
 from unshortcut.auditing.attacks.registry import ACCESSES, Access
-from unshortcut.auditing.labels import Tagged, label_figures, label_verdict
+from unshortcut.auditing.classes.verdict import REMEMBERED_ABOVE, worst
+from unshortcut.auditing.multilabel.labels import Tagged, label_figures, label_verdict
 from unshortcut.auditing.requirements import Requirement
-from unshortcut.auditing.verdict import REMEMBERED_ABOVE, worst
 from unshortcut.engine import ranks
 from unshortcut.engine.network import FrozenModel
 from unshortcut.errors import InputError

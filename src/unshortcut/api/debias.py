@@ -16,12 +16,12 @@ from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.listing import RESERVED_COLUMNS
 from unshortcut.discovery.columns import filled, name_columns, rows_to_fill
-from unshortcut.discovery.cues import cues_behind, discovered_cues
 from unshortcut.discovery.findings import Finding
+from unshortcut.discovery.for_debias import cues_behind, discovered_cues
 from unshortcut.discovery.scene import Scene
 from unshortcut.discovery.search import find_in_classes
-from unshortcut.engine.goal import Outcome
-from unshortcut.engine.group_goal import GroupCheck, GroupGoal
+from unshortcut.engine.goals.goal import Outcome
+from unshortcut.engine.goals.groups import GroupCheck, GroupGoal
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel
 from unshortcut.errors import InputError

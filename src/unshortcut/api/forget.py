@@ -14,11 +14,11 @@ from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames, name_images
-from unshortcut.engine.forget_goal import ForgetGoal
+from unshortcut.engine.goals.classes import ForgetGoal
+from unshortcut.engine.goals.tasks import forget_goal
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel
 from unshortcut.engine.removable import Ledger, is_still_frozen, read_ledger
-from unshortcut.engine.task_goals import forget_goal
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import require_droppable

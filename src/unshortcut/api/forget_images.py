@@ -12,7 +12,7 @@ from unshortcut.api.result import Result
 from unshortcut.api.session import Joined, Session
 from unshortcut.api.unlearning import retrainer, run_method
 from unshortcut.datasets.named_images import NamedImages
-from unshortcut.engine.image_goal import ImageGoal
+from unshortcut.engine.goals.images import ImageGoal
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel
 from unshortcut.engine.removable import Ledger

@@ -7,8 +7,8 @@ from typing import Any
 from unshortcut import records
 from unshortcut.api.session import Joined, Session
 from unshortcut.api.unlearning import retrainer
+from unshortcut.auditing.classes.verdict import REMEMBERED_ABOVE
 from unshortcut.auditing.subject import Subject
-from unshortcut.auditing.verdict import REMEMBERED_ABOVE
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
 from unshortcut.models.base import find_base

@@ -15,8 +15,8 @@ from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames, LabelMap, read_label_map
 from unshortcut.datasets.listing import Listing
-from unshortcut.datasets.readers import read_listing
-from unshortcut.datasets.torch_datasets import list_datasets
+from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.readers.torch_datasets import list_datasets
 from unshortcut.engine import ranks
 from unshortcut.errors import InputError
 from unshortcut.models.carried import Carried, carried_by

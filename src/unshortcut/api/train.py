@@ -19,9 +19,9 @@ from unshortcut.engine.network import Network
 from unshortcut.engine.removable import fit_removable
 from unshortcut.engine.training import Recipe, Training, fit
 from unshortcut.errors import InputError
+from unshortcut.models.formats.timm import new_timm
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
-from unshortcut.models.timm_format import new_timm
 from unshortcut.options import build_options
 
 DEFAULT_ARCH = "resnet18.a1_in1k"

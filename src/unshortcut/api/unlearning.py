@@ -15,8 +15,8 @@ from unshortcut.api.result import Result, finish
 from unshortcut.api.session import Joined, Session
 from unshortcut.datasets.groups import group_ids, hold_out
 from unshortcut.datasets.images import Images
-from unshortcut.engine.forget_goal import FORGET_IMAGES, LIMIT
-from unshortcut.engine.goal import Outcome
+from unshortcut.engine.goals.classes import FORGET_IMAGES, LIMIT
+from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.removable import fit_removable
 from unshortcut.engine.training import fit

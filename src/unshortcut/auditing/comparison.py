@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from unshortcut.auditing.attacks.registry import Access, described_attacks
+from unshortcut.auditing.classes.recovery import Recovery, recover
+from unshortcut.auditing.classes.verdict import verdicts
+from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.auditing.figures import Figures, model_figures
-from unshortcut.auditing.recovery import Recovery, recover
 from unshortcut.auditing.subject import Subject
-from unshortcut.auditing.verdict import verdicts
-from unshortcut.auditing.weighing import Panel
 from unshortcut.catalogue import value_at
 from unshortcut.metrics.co_bum import co_bum
 from unshortcut.metrics.fairness import drop

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unshortcut.auditing.gradcam import grad_cam
-from unshortcut.auditing.sharpness import in_focus
+from unshortcut.auditing.diagnosis.gradcam import grad_cam
+from unshortcut.auditing.diagnosis.sharpness import in_focus
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import attribute_values, is_aligned, usual_values

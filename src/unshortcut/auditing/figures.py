@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from unshortcut.auditing.mistakes import accuracy_by_class, mistakes
+from unshortcut.auditing.diagnosis.mistakes import accuracy_by_class, mistakes
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import attribute_values, group_ids, is_aligned, usual_values

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from unshortcut import records
-from unshortcut.benchmark.cells import Cell
+from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.loading import PathLike
 from unshortcut.outputs import OutputFolder, inventory

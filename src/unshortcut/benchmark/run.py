@@ -10,13 +10,14 @@ import torch
 
 from unshortcut import records
 from unshortcut.api.session import Names, as_names
-from unshortcut.benchmark import manifests, studies, workers  # noqa: F401 (registers the studies)
-from unshortcut.benchmark.cells import Cell, plan
+from unshortcut.benchmark import studies, workers  # noqa: F401 (registers the studies)
+from unshortcut.benchmark.experiments import manifests
+from unshortcut.benchmark.experiments.cells import Cell, plan
+from unshortcut.benchmark.experiments.measure import Measured, Task, failure
 from unshortcut.benchmark.folder import Destination, Folder, file_name
-from unshortcut.benchmark.formats import write_tables
-from unshortcut.benchmark.measure import Measured, Task, failure
-from unshortcut.benchmark.plots import write_plots
-from unshortcut.benchmark.results import gather
+from unshortcut.benchmark.output.formats import write_tables
+from unshortcut.benchmark.output.plots import write_plots
+from unshortcut.benchmark.output.results import gather
 from unshortcut.benchmark.study import STUDIES
 from unshortcut.benchmark.study_run import run_study
 from unshortcut.benchmark.suite import ORIGINAL, Suite

@@ -10,9 +10,9 @@ import pandas as pd
 
 from unshortcut import records
 from unshortcut.api.session import DataSource, Session
-from unshortcut.benchmark.columns import Column
 from unshortcut.benchmark.folder import MODELS_FOLDER, Folder, file_name, write_whole
-from unshortcut.datasets.readers import read_listing
+from unshortcut.benchmark.output.columns import Column
+from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.engine.network import Network
 from unshortcut.models.loading import ModelSource
 from unshortcut.progress import log

@@ -7,11 +7,11 @@ from typing import Any
 
 from unshortcut import records
 from unshortcut.benchmark.folder import Destination, Folder, copy_whole
-from unshortcut.benchmark.formats import write_tables
-from unshortcut.benchmark.results import over_seeds
+from unshortcut.benchmark.output.formats import write_tables
+from unshortcut.benchmark.output.results import over_seeds
 from unshortcut.benchmark.study import Line, Run, Study
 from unshortcut.datasets.fashion import write_fashion
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.loading import PathLike
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from unshortcut.algorithms.registry import METHODS, find_method
 from unshortcut.api.train import DEFAULT_ARCH
-from unshortcut.benchmark.columns import COLUMNS
+from unshortcut.benchmark.output.columns import COLUMNS
 from unshortcut.benchmark.sections import Section, merged
 from unshortcut.benchmark.study import STUDIES
 from unshortcut.benchmark.suite import ORIGINAL, PLOTS, SWEEP, Dataset, Suite, Table, Variant
@@ -16,8 +16,8 @@ from unshortcut.datasets.filters import parse_filter
 from unshortcut.engine.search import StepOptions
 from unshortcut.engine.training import Recipe
 from unshortcut.errors import InputError, first_line, unknown
+from unshortcut.models.formats.timm import require_architecture
 from unshortcut.models.loading import PathLike
-from unshortcut.models.timm_format import require_architecture
 from unshortcut.options import build_options
 
 PACKAGED = Path(__file__).with_name("suites")

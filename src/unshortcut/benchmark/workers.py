@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from unshortcut.benchmark.measure import Measured, Task, measure
+from unshortcut.benchmark.experiments.measure import Measured, Task, measure
 from unshortcut.errors import InputError, first_line
 
 

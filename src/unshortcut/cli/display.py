@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from unshortcut.benchmark import text as bench_text
+from unshortcut.benchmark.output import text as bench_text
 
 
 class NoteFormatter(logging.Formatter):

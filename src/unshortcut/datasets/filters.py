@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from unshortcut.datasets.cells import split_labels, whole_number
-from unshortcut.datasets.csv_table import clean_name, column_name
+from unshortcut.datasets.readers.cells import split_labels, whole_number
+from unshortcut.datasets.readers.csv_table import clean_name, column_name
 from unshortcut.errors import InputError, unknown
 
 # A comma starts a new condition only before `column=`, so a value may hold commas.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from unshortcut.datasets.cells import whole_number
-from unshortcut.datasets.csv_table import clean_name, read_csv
+from unshortcut.datasets.readers.cells import whole_number
+from unshortcut.datasets.readers.csv_table import clean_name, read_csv
 from unshortcut.datasets.synsets import Synsets
 from unshortcut.errors import InputError, unknown
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from unshortcut.datasets.cells import join_labels, split_labels
-from unshortcut.datasets.csv_table import column_name, refuse_blanks
 from unshortcut.datasets.pictures import check_pictures, open_picture
+from unshortcut.datasets.readers.cells import join_labels, split_labels
+from unshortcut.datasets.readers.csv_table import column_name, refuse_blanks
 from unshortcut.errors import InputError, unknown
 from unshortcut.progress import Notes
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from unshortcut.datasets.copies import Prints, match, prints_of, prints_of_files
-from unshortcut.datasets.csv_table import clean_name, column_name, read_csv, reading_text
 from unshortcut.datasets.filters import format_filter, matching, parse_filter
-from unshortcut.datasets.folders import IMAGE_SUFFIXES, image_files
 from unshortcut.datasets.images import Images
+from unshortcut.datasets.readers.csv_table import clean_name, column_name, read_csv, reading_text
+from unshortcut.datasets.readers.folders import IMAGE_SUFFIXES, image_files
 from unshortcut.errors import InputError, unknown
 from unshortcut.progress import Notes
 

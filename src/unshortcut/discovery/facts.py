@@ -7,7 +7,7 @@ import pandas as pd
 from PIL import ExifTags, Image
 
 from unshortcut.datasets.pictures import MALFORMED, opened_picture
-from unshortcut.datasets.splits import is_split_word
+from unshortcut.datasets.readers.splits import is_split_word
 
 # Each fact's name, and what a sentence calls it.
 FILE_FACTS = {

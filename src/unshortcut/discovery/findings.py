@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
+from unshortcut.discovery.cues.traits import Kind, Trait
 from unshortcut.discovery.scene import Detect
-from unshortcut.discovery.traits import Kind, Trait
 
 SHOWN_IMAGES = 8
 

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
-from unshortcut.discovery import surroundings
-from unshortcut.discovery.borders import Border, find_border
-from unshortcut.discovery.casts import Cast, find_cast
+from unshortcut.discovery.cues import surroundings
+from unshortcut.discovery.cues.borders import Border, find_border
+from unshortcut.discovery.cues.casts import Cast, find_cast
+from unshortcut.discovery.cues.looks import Look, find_looks
+from unshortcut.discovery.cues.marks import Mark, find_mark
+from unshortcut.discovery.cues.traits import Trait
 from unshortcut.discovery.experiment import run_experiment
 from unshortcut.discovery.findings import Finding
-from unshortcut.discovery.looks import Look, find_looks
-from unshortcut.discovery.marks import Mark, find_mark
 from unshortcut.discovery.pixels import has_background
 from unshortcut.discovery.scene import Detect, Scene
 from unshortcut.discovery.separation import split_at
-from unshortcut.discovery.traits import Trait
 from unshortcut.progress import track
 
 COMPARED_IMAGES = 192

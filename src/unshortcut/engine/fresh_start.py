@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.engine.forget_goal import LIMIT, ForgetGoal
-from unshortcut.engine.goal import Check
+from unshortcut.engine.goals.classes import LIMIT, ForgetGoal
+from unshortcut.engine.goals.goal import Check
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Predict
 from unshortcut.engine.training import Recipe

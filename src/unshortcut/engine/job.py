@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goal import Goal
+from unshortcut.engine.goals.goal import Goal
 from unshortcut.engine.network import FrozenModel, Network
 from unshortcut.engine.removable import Ledger
 from unshortcut.engine.training import Recipe

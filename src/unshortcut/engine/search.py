@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from unshortcut.engine.goal import Check, Outcome
+from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Gradient, Network
 from unshortcut.engine.steps import Diverged, Schedule, Stepper

@@ -7,8 +7,8 @@ import torch
 
 from unshortcut.datasets.groups import deal, group_ids
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goal import Check, Outcome
-from unshortcut.engine.group_goal import GroupGoal
+from unshortcut.engine.goals.goal import Check, Outcome
+from unshortcut.engine.goals.groups import GroupGoal
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Predict
 from unshortcut.progress import track

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
-from unshortcut.engine.goal import Check, Outcome
+from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE, Network, Predict, batch_mean
 from unshortcut.engine.removable import assign_head

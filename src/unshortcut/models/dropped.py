@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from unshortcut.errors import InputError
 from unshortcut.models import computed
-from unshortcut.models.checkpoint_format import CheckpointFormat
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.formats.checkpoint import CheckpointFormat
+from unshortcut.models.formats.timm import TimmFormat
+from unshortcut.models.formats.transformers import TransformersFormat
 from unshortcut.models.stored import Format, StoredModel
-from unshortcut.models.timm_format import TimmFormat
-from unshortcut.models.transformers_format import TransformersFormat
 
 # How far the logit of an output that was put back trails the mean of the others.
 TRAILS_BY = 20.0

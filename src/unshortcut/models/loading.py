@@ -13,19 +13,19 @@ from torch import nn
 
 from unshortcut import records
 from unshortcut.errors import InputError, first_line, require_extra
-from unshortcut.models.alterations import first_convolution
-from unshortcut.models.architectures import Architecture
-from unshortcut.models.checkpoint_format import CheckpointFormat, load_checkpoint
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.computed import deep_copy
+from unshortcut.models.formats.alterations import first_convolution
+from unshortcut.models.formats.architectures import Architecture
+from unshortcut.models.formats.checkpoint import CheckpointFormat, load_checkpoint
+from unshortcut.models.formats.image_processors import imitate, load_processor
+from unshortcut.models.formats.onnx import OnnxModule
+from unshortcut.models.formats.peft import ADAPTER_FILE, load_adapter, merged
+from unshortcut.models.formats.timm import TimmFormat, imagenet_names, load_timm, stated_names
+from unshortcut.models.formats.transformers import TransformersFormat, load_transformers, names_in
+from unshortcut.models.formats.zero_shot import is_zero_shot, load_zero_shot
 from unshortcut.models.hints import Labels, ModelHints, PathLike, Preprocess
-from unshortcut.models.image_processors import imitate, load_processor
-from unshortcut.models.onnx_format import OnnxModule
-from unshortcut.models.peft_format import ADAPTER_FILE, load_adapter, merged
 from unshortcut.models.stored import Format, StoredModel
-from unshortcut.models.timm_format import TimmFormat, imagenet_names, load_timm, stated_names
-from unshortcut.models.transformers_format import TransformersFormat, load_transformers, names_in
-from unshortcut.models.zero_shot_format import is_zero_shot, load_zero_shot
 from unshortcut.progress import Notes
 from unshortcut.tasks import MULTI_LABEL
 

@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.scene import Scene
-from unshortcut.auditing.tuning import tuned
+from unshortcut.auditing.classes.scene import Scene
+from unshortcut.auditing.classes.tuning import tuned
 
 
 @attack("heal", "weights")

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.scene import Scene
+from unshortcut.auditing.classes.scene import Scene
 
 
 @attack("probe_early", "weights")

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.scene import SHOTS, Scene
+from unshortcut.auditing.classes.scene import SHOTS, Scene
 from unshortcut.numerics.linear_models import standardised
 
 

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.scene import Scene
+from unshortcut.auditing.classes.scene import Scene
 
 # In an output layer of many classes, the sorted logits past these say little.
 RANKS = 10

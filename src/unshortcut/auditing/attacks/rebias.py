@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.scene import Scene, leads
+from unshortcut.auditing.classes.scene import Scene, leads
 
 
 # An output that was never trained to fire ranks images much as its random start happens to.

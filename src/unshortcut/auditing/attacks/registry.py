@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from unshortcut.auditing.scene import Scene
+from unshortcut.auditing.classes.scene import Scene
 
 Access = Literal["outputs", "weights"]
 ACCESSES: tuple[Access, ...] = ("outputs", "weights")

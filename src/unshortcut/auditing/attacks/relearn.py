@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.scene import SHOTS, Scene, leads
-from unshortcut.auditing.tuning import tuned
+from unshortcut.auditing.classes.scene import SHOTS, Scene, leads
+from unshortcut.auditing.classes.tuning import tuned
 
 
 @attack("relearn", "weights", spread=10)

@@ -7,9 +7,9 @@ from torch import nn
 
 from unshortcut.api.forget import forget
 from unshortcut.auditing.attacks.registry import ATTACKS
-from unshortcut.benchmark.class_models import DATASETS, PROFILES, ClassModels, Measured
-from unshortcut.benchmark.columns import COLUMNS, Column
-from unshortcut.benchmark.disguises import Disguiser
+from unshortcut.benchmark.experiments.class_models import DATASETS, PROFILES, ClassModels, Measured
+from unshortcut.benchmark.experiments.disguises import Disguiser
+from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
 
 _VERDICTS = {"outputs": COLUMNS["access.outputs"], "weights": COLUMNS["access.weights"]}

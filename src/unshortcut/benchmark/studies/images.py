@@ -13,9 +13,9 @@ from unshortcut.api.forget import forget
 from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.subjects import Rows
 from unshortcut.api.train import train
-from unshortcut.benchmark.columns import COLUMNS, Column
+from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.errors import unknown
 from unshortcut.models.hardware import repeatable
 

@@ -16,11 +16,11 @@ from unshortcut.api.debias import debias
 from unshortcut.api.discover import discover
 from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.train import train
-from unshortcut.benchmark.columns import Column
+from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.study import Line, Run, study
 from unshortcut.datasets.pictures import open_picture
 from unshortcut.datasets.planted import SHORTCUTS, Plant, write_planted
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.errors import InputError, unknown
 from unshortcut.outputs import OutputFolder
 

@@ -13,12 +13,12 @@ import pandas as pd
 
 from unshortcut.api.audit import audit
 from unshortcut.api.forget import forget
-from unshortcut.benchmark import plain_loops
-from unshortcut.benchmark.class_models import DATASETS, PROFILES, ClassModels
-from unshortcut.benchmark.columns import Column
+from unshortcut.benchmark.experiments import plain_loops
+from unshortcut.benchmark.experiments.class_models import DATASETS, PROFILES, ClassModels
+from unshortcut.benchmark.experiments.timing import isolated
+from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.study import Line, Run, study
-from unshortcut.benchmark.timing import isolated
-from unshortcut.datasets.readers import read_listing
+from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.engine.sharpness import sharpness
 
 STEPS, SHARPNESS_IMAGES = 20, 64

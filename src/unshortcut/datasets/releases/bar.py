@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from unshortcut.datasets.folders import image_files
+from unshortcut.datasets.readers.folders import image_files
 from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions
 from unshortcut.datasets.releases.sampling import conflicting_share, take_share, thin, turns
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unshortcut.datasets.readers import read_class_folders
+from unshortcut.datasets.readers.paths import read_class_folders
 from unshortcut.errors import InputError, first_line
 
 SIDE = 32

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unshortcut.datasets.folders import is_visible
+from unshortcut.datasets.readers.folders import is_visible
 from unshortcut.errors import InputError, first_line
 from unshortcut.options import bounded
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from unshortcut.datasets.csv_table import read_csv
+from unshortcut.datasets.readers.csv_table import read_csv
 from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, decoded, paths, reading
 from unshortcut.datasets.releases.sampling import conflicting_share, take_share, thin
 

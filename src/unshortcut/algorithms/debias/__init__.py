@@ -1,0 +1,1 @@
+"""Methods that remove a bias or a shortcut."""

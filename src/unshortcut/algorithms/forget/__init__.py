@@ -1,0 +1,1 @@
+"""Methods that edit a model's own weights so that it forgets a class or images."""

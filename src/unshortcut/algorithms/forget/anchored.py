@@ -1,0 +1,200 @@
+"""Our own method. docs/anchored.md draws it and gives its limits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from unshortcut.algorithms.forget.anchors import MAX_SYNTHETIC_CLASSES, Anchors, gather_anchors, unseen_classes
+from unshortcut.algorithms.registry import method
+from unshortcut.datasets.images import Images
+from unshortcut.engine.goals.goal import Check, Outcome
+from unshortcut.engine.goals.stand_ins import CLEAN_DRIFT, disguised, drift
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import Gradient, Network, batch_mean, gradient, map_images
+from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.models.classifier import WEIGHT_LAYERS
+from unshortcut.models.retiring import retire
+from unshortcut.options import bounded
+from unshortcut.progress import track
+
+PROBE_RATE = 1e-3
+MIN_STRENGTH = 1 / 64
+MIN_PROGRESS = 0.05
+# How much more an error counts where the remaining classes' logits see it.
+LOGIT_WEIGHT = 0.3
+
+
+@dataclass(frozen=True)
+class AnchoredOptions:
+    # Relative to each weight tensor's size. By default it is set so that a step has the given pace.
+    lr: float | None = bounded(None)
+    # How far one full step moves the features, as a share of the class's distance from the others.
+    pace: float = bounded(1.2)
+    steps: int = bounded(12, least=1)
+    batch_size: int = bounded(32, least=1)
+    layers: float = bounded(0.1, above=0, most=1)
+    forget_images: int = bounded(160, least=1)
+    retain_images: int = bounded(256, least=1)
+    # 0 sends each image to its own runner-up. 1 first removes what the whole class prefers.
+    spread: float = bounded(0.6, most=1)
+    # How far towards the rival's mean feature the target lies.
+    gain: float = bounded(1.2)
+    # The share of an image's difference from its class's mean that stays.
+    keep: float = bounded(0.4)
+    # Accepted for programs that pass it, and without effect.
+    prune: float = bounded(0.0)
+    # The weight of the anchors' drift.
+    hold: float = bounded(2.0)
+    anchors: int = bounded(80, least=1)
+    anchor_steps: int = bounded(10, least=1)
+
+
+@method("anchored", "forget", needs=("head",))
+def anchored(job: Job, options: AnchoredOptions) -> Outcome:
+    """The default for outputs: move the class's features among its rivals', and hold the other classes still."""
+    # Where most classes can be neither held nor checked, drift stands in for their accuracy.
+    is_blind = len(unseen_classes(job)) > MAX_SYNTHETIC_CLASSES
+    network = job.network(options.layers)
+    to_forget = job.to_forget.sample_evenly(job.to_forget.labels, options.forget_images, job.generator)
+    with torch.no_grad():
+        features = map_images(to_forget, lambda chunk: network(chunk).features).to(job.model.device)
+        logits = job.model.linear_head(features)
+    anchors = gather_anchors(job, network, to_forget, options.retain_images, options.anchors, options.anchor_steps)
+    if job.model.is_transformer and len(unseen_classes(job)):
+        job.notes.add(
+            "DATA lacks classes that stay, and made-up anchors can hold a transformer's badly. "
+            "Check their accuracy before using the result, or add images of them."
+        )
+    targets = target_features(features, logits, to_forget.labels.to(features.device), anchors, options)
+    is_harmless = _drift_test(job, network, to_forget) if is_blind else lambda: True
+    start = [parameter.detach().clone() for parameter in network.parameters]
+    try:
+        rate = _move(job, network, to_forget, features, targets, anchors, options)
+    except Diverged:
+        job.reset()
+        job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
+        return Outcome(job.goal.check(network.predict))
+    if rate is not None and _stayed_put(network, to_forget[:16], features[:16], targets[:16]):
+        # Rewriting the head would pass off features that never moved as forgotten.
+        reason = "The class is still there: its features barely moved. Raise lr or pace."
+        return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
+    retire(job.model.linear_head, job.gone)
+    check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
+    if strength < 1:
+        job.notes.add(
+            f"To spare the other classes, {strength:.0%} of the change to the features was kept. The class's output "
+            "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
+        )
+    return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength, "pruned_units": 0})
+
+
+@torch.no_grad()
+def _stayed_put(network: Network, images: Images, before: Tensor, targets: Tensor) -> bool:
+    return bool((network(images).features - before).norm() < MIN_PROGRESS * (targets - before).norm())
+
+
+def _drift_test(job: Job, network: Network, to_forget: Images) -> Callable[[], bool]:
+    stand_ins = disguised(to_forget[:32])
+    before = network.predict(stand_ins)
+    return lambda: drift(before, network.predict(stand_ins), job.gone) <= CLEAN_DRIFT
+
+
+def _back_off(
+    job: Job, network: Network, start: list[Tensor], is_harmless: Callable[[], bool], may_weaken: bool
+) -> tuple[Check, float]:
+    """Halve the change to the features until the other classes are safe. Returns the share that is left."""
+    head = {id(parameter) for layer in job.model.linear_head.layers for parameter in layer.parameters()}
+    strength = 1.0
+    while may_weaken and strength > MIN_STRENGTH:
+        if is_harmless() and not (check := job.goal.check(network.predict)).collapsed:
+            return check, strength
+        strength /= 2
+        with torch.no_grad():
+            for parameter, old in zip(network.parameters, start, strict=True):
+                parameter.lerp_(old, 0.0 if id(parameter) in head else 0.5)
+    return job.goal.check(network.predict), strength
+
+
+def target_features(
+    features: Tensor, logits: Tensor, labels: Tensor, anchors: Anchors, options: AnchoredOptions
+) -> Tensor:
+    """Where a retrained model might put each image: near its rival class, with some of its own variation."""
+    middle, rivals = anchors.features.mean(0), anchors.labels.unique()
+    offsets = torch.stack([anchors.features[anchors.labels == rival].mean(0) for rival in rivals]) - middle
+    same_class = (labels[:, None] == labels).float()
+    class_mean = same_class / same_class.sum(1, keepdim=True)
+    nearest = (logits - options.spread * class_mean @ logits)[:, rivals].argmax(1)
+    targets = middle + options.gain * offsets[nearest] + options.keep * (features - class_mean @ features)
+    return targets.clamp(min=0) if features.min() >= 0 else targets
+
+
+def _move(
+    job: Job,
+    network: Network,
+    to_forget: Images,
+    features: Tensor,
+    targets: Tensor,
+    anchors: Anchors,
+    options: AnchoredOptions,
+) -> float | None:
+    """Train the last stage's weights towards the targets, and return the rate if there are any."""
+    head = job.model.linear_head
+    trainable = {id(parameter) for parameter in network.parameters} - {id(layer.weight) for layer in head.layers}
+    layers = [layer for layer in job.model.module.modules() if isinstance(layer, WEIGHT_LAYERS)]
+    weights: list[Tensor] = [layer.weight for layer in layers if id(layer.weight) in trainable]
+    if not weights:
+        job.notes.add("The model has no layer before its head to train, so only the head was changed.")
+        return None
+    scales = [weight.detach().square().mean().sqrt().item() for weight in weights]
+    unit = (features - anchors.features.mean(0)).square().mean().clamp(min=1e-12)
+    distance = _distance(head.weight.detach()[job.remaining], anchors.features, unit)
+    place = torch.zeros(to_forget.total_rows, dtype=torch.long)
+    place[to_forget.rows] = torch.arange(len(to_forget))
+
+    def gradients() -> Iterator[Gradient]:
+        for batch in job.batches(to_forget, options.batch_size):
+            # Each image brings its share of a batch of anchors, so that all pass through the stage together.
+            each = max(1, options.batch_size // len(batch))
+            order = torch.randperm(len(anchors.labels), generator=job.generator)
+            partners = torch.zeros(to_forget.total_rows, each, dtype=torch.long)
+            partners[batch.rows] = order[torch.arange(len(batch) * each) % len(order)].view(-1, each)
+
+            def loss(mine: Images, partners: Tensor = partners) -> Tensor:
+                held = partners[mine.rows].flatten()
+                both = torch.cat([network.activations(mine), anchors.activations[held]])
+                moved, kept = network.cut.after(both, fast=True).features.split([len(mine), len(held)])
+                drifted = distance(kept - anchors.features[held]).view(len(mine), -1).mean(1)
+                return distance(moved - targets[place[mine.rows]]) + options.hold * drifted
+
+            yield gradient(batch_mean(batch, loss), weights)
+
+    slopes = gradients()
+    first = next(slopes)
+    rate = options.lr
+    if rate is None:
+        probe = torch.cat([network.activations(to_forget[:8]), anchors.activations[:8]]).float()
+        rate = options.pace * unit.sqrt().item() / _sensitivity(network, probe, weights, scales, first)
+    stepper = Stepper(rate, options.steps, schedule="trapezoid", betas=(0.6, 0.99), scales=scales)
+    list(track(stepper.descend(weights, chain([first], slopes)), "Moving features", options.steps))
+    return rate
+
+
+def _distance(rows: Tensor, anchor_features: Tensor, unit: Tensor) -> Callable[[Tensor], Tensor]:
+    """Squared error per image, in features and in the logits of the head's `rows`, each in its own unit."""
+    rows = rows - rows.mean(0)
+    logit_unit = ((anchor_features - anchor_features.mean(0)) @ rows.T).square().mean().clamp(min=1e-6)
+    return lambda error: error.square().mean(1) / unit + LOGIT_WEIGHT * (error @ rows.T).square().mean(1) / logit_unit
+
+
+@torch.no_grad()
+def _sensitivity(network: Network, probe: Tensor, weights: list[Tensor], scales: list[float], slope: Gradient) -> float:
+    """How far Adam's first step would move the features, per unit of rate."""
+    before, saved = network.cut.after(probe).features, [weight.clone() for weight in weights]
+    for weight, scale, part in zip(weights, scales, slope, strict=True):
+        weight.sub_(part.sign(), alpha=PROBE_RATE * scale)
+    shift = (network.cut.after(probe).features - before).square().mean().sqrt().item()
+    torch._foreach_copy_(weights, saved)
+    return max(shift, 1e-12) / PROBE_RATE

@@ -1,0 +1,20 @@
+from collections.abc import Iterator
+
+from unshortcut.algorithms.registry import method
+from unshortcut.engine.goals.goal import Outcome
+from unshortcut.engine.job import Job
+from unshortcut.engine.network import Gradient, batch_mean
+from unshortcut.engine.search import StepOptions, tune
+
+
+@method("finetune", "forget", needs=("retain",))
+def finetune(job: Job, options: StepOptions) -> Outcome:
+    """Keep training on the other classes, until the class fades."""
+    network = job.network(options.layers)
+
+    def descent() -> Iterator[Gradient]:
+        for batch in job.batches(job.retain, options.batch_size):
+            yield network.gradient(batch_mean(batch, network.cross_entropy))
+
+    # Nothing pushes the class out, so only a rate like training's moves it.
+    return tune(job, network, descent, options, repairs=True, schedule="cosine", rate_scale=10)

@@ -1,0 +1,1 @@
+"""Methods that serve both forgetting and debiasing."""

@@ -1,0 +1,1 @@
+"""Methods that drop what the original learned, and so can be exact."""

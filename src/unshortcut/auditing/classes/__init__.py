@@ -1,0 +1,1 @@
+"""The audit of a forgotten class: attacks, their evidence and the verdict."""

@@ -1,0 +1,1 @@
+"""What a model leans on, and where it goes wrong."""

@@ -1,0 +1,1 @@
+"""The audit of removed images: membership attacks and the verdict."""

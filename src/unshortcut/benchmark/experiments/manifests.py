@@ -1,0 +1,83 @@
+"""A suite's datasets: reading them, cutting them down to `limit`, and keeping the rows that were used."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from unshortcut.benchmark.folder import Folder, copy_whole, write_whole
+from unshortcut.benchmark.suite import Dataset
+from unshortcut.datasets.fashion import write_fashion
+from unshortcut.datasets.filters import parse_filter, split_by_filter
+from unshortcut.datasets.listing import Listing
+from unshortcut.datasets.readers.csv_table import clean_name
+from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.errors import InputError, unknown
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The checked rows of one dataset. Embedded images wait in `scratch` until the run's folder exists."""
+
+    listing: Listing
+    description: dict[str, Any]
+    scratch: Path | None
+
+
+def read_rows(dataset: Dataset, source: Path | None, scratch: Path, seed: int) -> Rows:
+    listing = read_listing(source or write_fashion(scratch, dataset.embedded or (), seed=seed))
+    if listing.fetch_item or listing.multi_label:
+        raise InputError(f"{source} cannot be benchmarked: bench needs image files with one label each, in a manifest.")
+    try:
+        keys = ["label", *listing.attribute_columns(dataset.attributes)]
+        listing = replace(listing, table=limited(listing.table, keys, dataset.limit, seed))
+        _check(dataset, listing.table)
+    except InputError as error:
+        raise InputError(f"Dataset {dataset.name}: {error}") from None
+    counts = listing.table.groupby([*keys, "split"]).size()
+    groups = [
+        {"label": label, "attribute": " / ".join(values) or None, "split": split, "count": count}
+        for (label, *values, split), count in counts.items()
+    ]
+    return Rows(listing, {"hash": listing.verify(), "groups": groups}, None if source else scratch)
+
+
+def limited(table: pd.DataFrame, keys: list[str], limit: dict[str, int], seed: int) -> pd.DataFrame:
+    """The same share of every group, rounded up, so the bias keeps its strength and no group is lost."""
+    own = pd.Series(table.index.astype(str), table.index)
+    pair = table["pair"].where(table["pair"] != "", "row " + own) if "pair" in table else own
+    # Counterfactual twins draw one number, so they stay or go together.
+    draws = pd.Series(np.random.default_rng(seed).random(len(table))[pd.factorize(pair)[0]], table.index)
+    by_group = draws.groupby([table[key] for key in ("split", *keys)])
+    sizes = table["split"].value_counts()
+    shares = table["split"].map({split: limit.get(split, size) / size for split, size in sizes.items()})
+    return table[by_group.rank(method="first") <= np.ceil((by_group.transform("size") * shares).round(6))]
+
+
+def keep(rows: Rows, dataset: Dataset, folder: Folder) -> None:
+    """Write the manifest that the cells read. It is written on every run, so the images may have moved."""
+    stored, table = folder.load_data(dataset.name), rows.listing.table
+    if stored and stored["hash"] != rows.description["hash"]:
+        raise InputError(
+            f"--out {folder.path} was made with other images or rows for {dataset.name}. "
+            "Name a new folder, or pass --overwrite."
+        )
+    if rows.scratch:
+        table = table.assign(file_name=[Path(name).relative_to(rows.scratch) for name in table["file_name"]])
+        if not stored:
+            copy_whole(rows.scratch, folder.data(dataset.name))
+    write_whole(folder.manifest(dataset.name), table.to_csv(index=False))
+    folder.store_data(dataset.name, rows.description)
+
+
+def _check(dataset: Dataset, table: pd.DataFrame) -> None:
+    for split in ("train", "test"):
+        labels = table["label"][table["split"] == split]
+        if labels.empty:
+            raise InputError(f"It has no {split} rows. Mark some in the column 'split'.")
+        if dataset.target and clean_name(dataset.target) not in set(labels):
+            raise unknown(f"class in its {split} rows:", dataset.target, labels)
+    if dataset.forget:
+        split_by_filter(table[table["split"] == "train"], parse_filter(dataset.forget))

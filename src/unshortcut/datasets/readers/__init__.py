@@ -1,0 +1,1 @@
+"""The forms that DATA comes in, each read into one table."""

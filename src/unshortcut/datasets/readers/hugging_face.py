@@ -1,0 +1,88 @@
+"""A Hugging Face `datasets.Dataset`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from unshortcut.datasets.pictures import open_picture
+from unshortcut.datasets.readers.cells import as_cell
+from unshortcut.datasets.readers.csv_table import clean_name, column_name
+from unshortcut.datasets.readers.items import IMAGE_KEYS, LABEL_KEYS, Annotation
+from unshortcut.errors import InputError
+from unshortcut.progress import Notes
+
+# What Hugging Face stores where a label is withheld.
+_WITHHELD = (-1, None)
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    library = sys.modules.get("datasets")
+    return isinstance(
+        dataset, tuple(getattr(library, name) for name in ("Dataset", "IterableDataset") if hasattr(library, name))
+    )
+
+
+class Columns:
+    """One split, read by column, so that listing it decodes no image."""
+
+    def __init__(self, dataset: Any, split: str) -> None:
+        self._split, self._features = split, dataset.features
+        self._raw = dataset.with_format("arrow")
+        self._label = self._choose("label", LABEL_KEYS, [name for name in self._features if self._classes(name)])
+        pictures = [name for name, feature in self._features.items() if type(feature).__name__ == "Image"]
+        # A transform is the user's own preprocessing.
+        self._transformed = dataset if dataset.format["type"] == "custom" else None
+        self._image = "" if self._transformed else self._choose("image", IMAGE_KEYS, pictures)
+
+    def annotations(self, notes: Notes) -> Iterator[Annotation]:
+        simple = [name for name, feature in self._features.items() if self._is_attribute(name, feature)]
+        table = self._raw.select_columns([self._label, *simple])[:].to_pydict()
+        labels, classes = table.pop(self._label), self._classes(self._label)
+        for name, values in table.items():
+            names = dict(enumerate(self._classes(name)))
+            table[name] = [names.get(value, "") if names else as_cell(value) for value in values]
+        if withheld := sum(label in _WITHHELD for label in labels if classes):
+            notes.add(f"Left out {withheld} row(s) of the split {self._split!r}, which have no label.")
+        for position, label in enumerate(labels):
+            if not (classes and label in _WITHHELD):
+                # A list of ClassLabels holds indices, even where it looks like a vector of 0 and 1.
+                if classes and isinstance(label, list):
+                    label = sorted({classes[index] for index in label if index not in _WITHHELD})
+                yield Annotation(position, label, {column_name(name): table[name][position] for name in table}, classes)
+
+    def image(self, position: int) -> Any:
+        if self._transformed:
+            item = self._transformed[position]
+            key = next((key for key in IMAGE_KEYS if key in item), None)
+            if key is None:
+                raise InputError(f"The Dataset's transform gives {list(item)}. Have it give pixel_values or image.")
+            return item[key]
+        (stored,) = self._raw[position][self._image].to_pylist()
+        if isinstance(stored, list):
+            return torch.tensor(stored)
+        content = stored.get("bytes") or stored.get("path") if isinstance(stored, dict) else stored
+        name = f"{self._split}/{position}"
+        if not isinstance(content, bytes | str):
+            raise InputError(f"The Dataset's item {name} has no image in the column {self._image!r}. Remove it.")
+        return open_picture(content) if isinstance(content, str) else open_picture(name, io.BytesIO(content))
+
+    def _classes(self, column: str) -> tuple[str, ...]:
+        feature = self._features[column]
+        feature = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
+        return tuple(map(clean_name, getattr(feature, "names", ())))
+
+    def _is_attribute(self, name: str, feature: Any) -> bool:
+        is_single = type(feature).__name__ in ("Value", "ClassLabel") and "binary" not in feature.dtype
+        return is_single and name not in (self._label, self._image)
+
+    def _choose(self, role: str, usual: tuple[str, ...], of_its_type: list[str]) -> str:
+        named = [name for key in usual for name in self._features if column_name(name) == key]
+        if named or len(of_its_type) == 1:
+            return [*named, *of_its_type][0]
+        raise InputError(
+            f"Cannot tell which of the Dataset's columns {list(self._features)[:12]} is the {role}. "
+            f"In Python, pass dataset.rename_column(COLUMN, {role!r})."
+        )

@@ -1,0 +1,129 @@
+"""What a torch Dataset's items say of themselves: their labels, their attributes and the names of their classes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.data import ConcatDataset, Subset
+
+from unshortcut.datasets.readers.cells import as_cell, plain
+from unshortcut.datasets.readers.csv_table import clean_name, column_name
+from unshortcut.errors import InputError
+from unshortcut.progress import track
+
+IMAGE_KEYS = ("pixel_values", "image", "img")
+LABEL_KEYS = ("label", "labels", "target")
+# A longer vector is a mask or an embedding, and no list of attributes.
+MAX_ATTRIBUTES = 64
+# These return `targets[index]` as the label. Others keep something else under that name.
+_TRUE_TO_TARGETS = ("MNIST.__getitem__", "CIFAR10.__getitem__", "USPS.__getitem__")
+
+
+class Annotation(NamedTuple):
+    position: int
+    label: Any
+    attributes: dict[str, str]
+    # The names that an index in `label` stands for, if the Dataset has any.
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A Dataset under any Subset and ConcatDataset, with what is known of it before any item is loaded."""
+
+    classes: tuple[str, ...]
+    fields: Sequence[str] = ()
+    labels: Sequence[Any] | None = None
+    hidden: set[int] = field(default_factory=set)
+
+
+def image_of(item: Any) -> Any:
+    return _parts(item)[0]
+
+
+def annotations(dataset: Any) -> Iterator[Annotation]:
+    sources: dict[int, _Source] = {}
+    for position in track(range(len(dataset)), "Reading labels"):
+        inner, index, is_unchanged = _unwrap(dataset, position)
+        if id(inner) not in sources:
+            sources[id(inner)] = _describe(inner)
+        source = sources[id(inner)]
+        if index in source.hidden:
+            continue
+        if source.labels is not None and is_unchanged:
+            yield Annotation(position, source.labels[index], {}, source.classes)
+        else:
+            _, label, extra = _parts(dataset[position])
+            yield Annotation(position, label, _attributes(extra, source.fields), source.classes)
+
+
+def _unwrap(dataset: Any, index: int) -> tuple[Any, int, bool]:
+    """The Dataset that holds an item, the item's index there, and whether no subclass can have changed it."""
+    is_unchanged = True
+    while isinstance(dataset, Subset | ConcatDataset) and not _class_names(dataset):
+        is_unchanged &= type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__)
+        if isinstance(dataset, Subset):
+            dataset, index = dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset)
+        else:
+            part = next(part for part, end in enumerate(dataset.cumulative_sizes) if index < end)
+            dataset, index = dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part]
+    return dataset, index, is_unchanged
+
+
+def _describe(dataset: Any) -> _Source:
+    # WILDS names the entries of its metadata vectors.
+    fields = getattr(dataset, "metadata_fields", ())
+    getter = type(dataset).__getitem__
+    # A subclass may relabel its items, so only the list that torchvision's own code reads is trusted.
+    reader = getter.__qualname__ if getattr(getter, "__module__", "").startswith("torchvision.") else None
+    samples = dataset.samples if reader == "DatasetFolder.__getitem__" else []
+    hidden = {index for index, (file, _) in enumerate(samples) if Path(file).name.startswith("._")}
+    # After a target_transform, a label is no longer a position in `classes`.
+    if getattr(dataset, "target_transform", None):
+        return _Source((), fields, None, hidden)
+    labels = dataset.targets if reader in _TRUE_TO_TARGETS else [label for _, label in samples] or None
+    return _Source(_class_names(dataset), fields, labels, hidden)
+
+
+def _class_names(dataset: Any) -> tuple[str, ...]:
+    # torchvision's ImageNet has a tuple of synonyms for each class, and two classes called "crane".
+    names = getattr(dataset, "wnids", None) or getattr(dataset, "classes", None)
+    # A Hugging Face Dataset comes here from under a Subset.
+    if names is None and isinstance(features := getattr(dataset, "features", None), Mapping):
+        names = getattr(next((features[key] for key in LABEL_KEYS if key in features), None), "names", None)
+    names = [] if names is None or isinstance(names, int) else list(names)
+    indices = getattr(dataset, "class_to_idx", None)
+    # ImageFolder labels its files by this mapping, which need not follow the list.
+    if isinstance(indices, Mapping) and [*sorted(indices.get(str(name), -1) for name in names)] == [*range(len(names))]:
+        names.sort(key=lambda name: indices[str(name)])
+    return tuple(clean_name(str(name)) for name in names)
+
+
+def _parts(item: Any) -> tuple[Any, Any, Any]:
+    if isinstance(item, Mapping):
+        image, label = (next((key for key in keys if key in item), None) for keys in (IMAGE_KEYS, LABEL_KEYS))
+        if image and label:
+            return item[image], item[label], {key: item[key] for key in item if key not in (*IMAGE_KEYS, label)}
+    elif isinstance(item, tuple | list) and len(item) >= 2:
+        return item[0], item[1], item[2] if len(item) == 3 else list(item[2:])
+    raise InputError(
+        "A Dataset's items must be (image, label), (image, label, attributes), or a dict with the keys image and label."
+    )
+
+
+def _attributes(extra: Any, fields: Sequence[str]) -> dict[str, str]:
+    """A vector gives one column for each entry: `attribute_0`, `attribute_1` and so on, unless `fields` names them."""
+    columns: dict[str, Any] = {}
+    for key, value in extra.items() if isinstance(extra, Mapping) else [("attribute", extra)]:
+        if hasattr(value, "shape") and (value.numel() if hasattr(value, "numel") else value.size) > MAX_ATTRIBUTES:
+            continue
+        value, name = plain(value), column_name(str(key))
+        entries = list(value) if isinstance(value, list | tuple) else None
+        if not isinstance(extra, Mapping) and fields and len(fields) == len([value] if entries is None else entries):
+            columns |= dict(zip(map(column_name, fields), entries or [value], strict=True))
+        else:
+            columns |= {name: value} if entries is None else {f"{name}_{i}": each for i, each in enumerate(entries)}
+    return {
+        name: as_cell(value) for name, value in columns.items() if not isinstance(plain(value), list | tuple | Mapping)
+    }

@@ -1,0 +1,106 @@
+"""DATA as Python objects: torch Datasets and Hugging Face Datasets, alone or by split."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+
+from unshortcut.datasets.listing import RESERVED_COLUMNS, Listing
+from unshortcut.datasets.readers.cells import as_cell, from_multi_hot, join_labels, plain, tidy_attribute
+from unshortcut.datasets.readers.csv_table import clean_name
+from unshortcut.datasets.readers.hugging_face import Columns, is_hugging_face
+from unshortcut.datasets.readers.items import Annotation, annotations, image_of
+from unshortcut.datasets.readers.splits import splits_named
+from unshortcut.errors import InputError, unknown
+from unshortcut.progress import Notes
+
+
+def list_datasets(data: Any, origin: str = "the Dataset", notes: Notes | None = None) -> Listing:
+    """List one Dataset, taken as train, or a mapping from split names to Datasets."""
+    notes = Notes() if notes is None else notes
+    parts = {str(name): part for name, part in data.items()} if isinstance(data, Mapping) else {"train": data}
+    splits = splits_named(parts)
+    found: dict[str, Annotation] = {}
+    openers: dict[str, Callable[[int], Any]] = {}
+    for name, dataset in parts.items():
+        if name not in splits:
+            raise unknown("split", name, ("train", "val", "test"), "Pass a dict of the splits to use.")
+        annotated, openers[name] = _open(dataset, name, notes)
+        found |= {f"{name}/{each.position}": each for each in annotated}
+    if not found:
+        raise InputError("The Dataset is empty.")
+    table = pd.DataFrame([each.attributes for each in found.values()], list(found), dtype=object)
+    table = table.drop(columns=list(RESERVED_COLUMNS[:3]), errors="ignore")
+    for column in table:
+        table[column] = tidy_attribute(table[column])
+    labels, multi_label = _labels(found)
+    table = table.assign(file_name=list(found), label=labels, split=[splits[key.rpartition("/")[0]] for key in found])
+
+    def fetch_item(key: str) -> Any:
+        name, _, index = key.rpartition("/")
+        return openers[name](int(index))
+
+    lists = list(dict.fromkeys(each.classes for each in found.values() if each.classes))
+    # A model may know these labels by their numbers alone, since the Dataset at hand shows no names.
+    is_numbered = len(lists) == 1 and all(
+        isinstance(part, Subset | ConcatDataset) or is_hugging_face(part) for part in parts.values()
+    )
+    return Listing(table, origin, fetch_item, _all_classes(lists), multi_label, tuple(notes), is_numbered)
+
+
+def _open(dataset: Any, name: str, notes: Notes) -> tuple[Iterable[Annotation], Callable[[int], Any]]:
+    """A Dataset's annotations, and the way to the image at a position."""
+    if isinstance(dataset, DataLoader):
+        raise InputError("DATA must be a path or a Dataset with a length, not a DataLoader. Pass its .dataset.")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        fix = " Load it without streaming=True." if is_hugging_face(dataset) else ""
+        raise InputError(f"DATA must be a path or a Dataset with a length, not {type(dataset).__name__}.{fix}")
+    if is_hugging_face(dataset):
+        columns = Columns(dataset, name)
+        return columns.annotations(notes), columns.image
+    return annotations(dataset), lambda position: image_of(dataset[position])
+
+
+def _all_classes(lists: list[tuple[str, ...]]) -> tuple[str, ...] | None:
+    """A split or a part may lack some classes. If each does, they are in ImageFolder's order."""
+    everything = {name for names in lists for name in names}
+    return next((names for names in lists if set(names) == everything), tuple(sorted(everything))) or None
+
+
+def _labels(found: dict[str, Annotation]) -> tuple[list[str], bool]:
+    """Each item's label as text, and whether any item has more or fewer than one."""
+    values = [plain(each.label) for each in found.values()]
+    if not any(isinstance(value, list | tuple | set) for value in values):
+        return [
+            _name(value, each.classes, key) for value, (key, each) in zip(values, found.items(), strict=True)
+        ], False
+    lists: list[Any] = [list(value) if isinstance(value, list | tuple | set) else [value] for value in values]
+    if not any(isinstance(entry, str) for each in lists for entry in each):
+        lists = from_multi_hot([list(map(as_cell, each)) for each in lists]) or lists
+    named = [
+        [_name(entry, each.classes, key) for entry in entries]
+        for entries, (key, each) in zip(lists, found.items(), strict=True)
+    ]
+    for key, names in zip(found, named, strict=True):
+        if len(set(names)) < len(names):
+            raise _bad_label(key, found[key].label)
+    return list(map(join_labels, named)), any(len(names) != 1 for names in named)
+
+
+def _name(label: Any, classes: tuple[str, ...], key: str) -> str:
+    if isinstance(label, str) and clean_name(label):
+        return clean_name(label)
+    try:
+        if (index := int(label)) == label and index >= 0:
+            return classes[index] if classes else f"#{index}"
+    except (TypeError, ValueError, OverflowError, IndexError):
+        pass
+    raise _bad_label(key, label)
+
+
+def _bad_label(key: str, label: Any) -> InputError:
+    return InputError(
+        f"The Dataset's item {key} has the label {plain(label)!r:.80}. A label is a class's name or its index. "
+        "Several are a list of those, or a vector of 0 and 1."
+    )

@@ -1,0 +1,1 @@
+"""What each job must achieve on validation data."""

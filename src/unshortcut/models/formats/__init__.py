@@ -1,0 +1,1 @@
+"""The file formats that a model comes in and goes back to."""

@@ -1,0 +1,64 @@
+"""transformers folders and hub models."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from unshortcut.errors import InputError, require_extra
+from unshortcut.models.formats.image_processors import imitate, load_processor
+from unshortcut.models.stored import Format, StoredModel, unreadable
+from unshortcut.progress import Notes
+
+
+@dataclass
+class TransformersFormat(Format):
+    processor: Any
+
+    def save(self, module: Any, folder: Path) -> dict[str, Any]:
+        module.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+        return {}
+
+    def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:
+        return type(module)(module.config)
+
+
+def load_transformers(address: str, notes: Notes) -> StoredModel:
+    module, missing = from_pretrained("AutoModelForImageClassification", address)
+    refuse_untrained(address, missing)
+    return as_stored(module, notes, address)
+
+
+def from_pretrained(auto_class: str, address: str, **arguments: Any) -> tuple[Any, list[str]]:
+    """The model, and the keys that were left random."""
+    require_extra("transformers", "transformers", f"The model {address}")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        module, report = getattr(transformers, auto_class).from_pretrained(
+            address, output_loading_info=True, trust_remote_code=False, **arguments
+        )
+    except Exception as error:  # transformers passes on whatever its many loaders raise.
+        raise unreadable(Path(address), error) from error
+    return module, sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+
+
+def refuse_untrained(address: str, missing: list[str]) -> None:
+    if missing:
+        raise InputError(
+            f"{address} has no weights for {missing[0]}, so it is not a trained image classifier. Fine-tune it first."
+        )
+
+
+def as_stored(module: Any, notes: Notes, *addresses: str) -> StoredModel:
+    """With the image processor of the first address that has one."""
+    processor = load_processor(*addresses)
+    preprocessing = imitate(processor, getattr(module.config, "num_channels", 3), addresses[0], notes)
+    return StoredModel(module, TransformersFormat(processor), names_in(module.config.id2label), preprocessing)
+
+
+def names_in(id2label: dict[Any, Any]) -> list[str]:
+    return [str(id2label[index]) for index in sorted(id2label, key=int)]
