@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -92,59 +91,13 @@ def test_a_file_that_appears_during_the_run_is_kept(old):
     assert tree(old.parent) == {"old/weights": b"old", "old/letter": b"mine"}
 
 
-def stored(name):
-    return json.loads((Path(__file__).parent / "stored/1" / name).read_text(encoding="utf-8"))
+def test_a_folder_without_a_list_of_its_files_is_never_replaced(old):
+    (old / LIST_FILE).unlink()
+    assert_refused(old, "weights")
 
 
-def under(folder, files):
-    return {f"{folder}/{name}": content for name, content in files.items()}
-
-
-MODEL = {"unshortcut.json": stored("unshortcut.json"), "config.json": {"architecture": "a"}, "model.safetensors": ""}
-AUDIT = {"audit.json": stored("audit.json"), "report.html": "<head><title>Audit: forgotten</title>"}
-IMAGES = {"manifest.csv": "file_name,label,split,colour\n", "images/4-007.png": ""}
-DEMO_COMMAND = "unshortcut audit forgotten data/manifest.csv --class coat --seed 0 --out audit"
-FIRST_RELEASE = {
-    "model": MODEL,
-    "checkpoint": {"unshortcut.json": MODEL["unshortcut.json"] | {"checkpoint": {"file": "a.pt"}}, "a.pt": ""},
-    "audit": AUDIT,
-    "data": IMAGES | {"data.json": {"format_version": 1, "name": "fashion", "groups": []}},
-    "demo": AUDIT
-    | {"audit.json": AUDIT["audit.json"] | {"commands": {"audit": DEMO_COMMAND}}}
-    | under("data", IMAGES)
-    | under("original", MODEL),
-    "bench": {"options.json": {"format_version": 1, "suite": {}}, "results.json": stored("results.json")}
-    | {"results.md": "", "plots/table-results.png": "", "cells/a/seed-0/ssd.json": {"status": "done"}}
-    | under("data/a", IMAGES)
-    | under("models/a/seed-0", MODEL),
-}
-
-
-@pytest.mark.parametrize("kind", FIRST_RELEASE)
-def test_a_folder_of_the_first_release_is_replaced_unless_the_user_added_to_it(tmp_path, kind):
-    out = put(tmp_path / "out", FIRST_RELEASE[kind])
-    for parent in {Path(name).parent for name in FIRST_RELEASE[kind]}:
-        for name in ("mine.png", "mine.json", "preprocessor_config.json"):
-            assert_refused(put(out, {parent / name: "{}"}), str(parent / name))
-            (out / parent / name).unlink()
-    replace(out)
-
-
-@pytest.mark.parametrize(
-    ("kind", "name", "content"),
-    [
-        ("audit", "report.html", "<title>My report"),
-        ("data", "manifest.csv", "file_name,label,split,colour,checked\n"),
-        ("checkpoint", "config.json", {"architecture": "a"}),
-    ],
-)
-def test_a_users_file_under_our_name_in_a_folder_of_the_first_release_is_kept(tmp_path, kind, name, content):
-    assert_refused(put(tmp_path, FIRST_RELEASE[kind] | {name: content}), name)
-
-
-@pytest.mark.parametrize("earlier", [{}, FIRST_RELEASE["bench"]], ids=["new", "first release"])
-def test_a_benchmark_resumes_beside_a_users_file_and_never_deletes_it(tmp_path, earlier):
-    out = put(tmp_path / "run", earlier)
+def test_a_benchmark_resumes_beside_a_users_file_and_never_deletes_it(tmp_path):
+    out = tmp_path / "run"
     for mine in ("plots/mine.png", "models/mine.pt", "models/b/seed-0/mine.txt"):
         with Destination(out, {"suite": {}}, False, []) as destination:
             write_whole(destination.open().path / "results.md", mine)
@@ -154,8 +107,7 @@ def test_a_benchmark_resumes_beside_a_users_file_and_never_deletes_it(tmp_path, 
             destination.open()
         assert_refused(out, mine)
         (out / mine).unlink()
-        if not earlier:
-            shutil.rmtree(out / "plots", ignore_errors=True)
+        shutil.rmtree(out / "plots", ignore_errors=True)
     with Destination(out, {"other": 1}, True, []) as destination:
         destination.open()
     assert list(tmp_path.iterdir()) == [out] and list(tree(out)) == ["options.json"]

@@ -18,7 +18,6 @@ from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.loading import PathLike
 from unshortcut.outputs import OutputFolder, inventory
-from unshortcut.outputs.first_release import written_by_first_release
 
 OPTIONS_FILE = "options.json"
 # Where a run keeps the output folders of other verbs.
@@ -94,7 +93,7 @@ class Destination(ExitStack):
                 records.write_json(new / OPTIONS_FILE, self._options)
         with _writing(path):
             if not (path / inventory.LIST_FILE).exists():
-                inventory.start(path, written_by_first_release(path, list(inventory.contents(path))))
+                inventory.start(path, ())
             inventory.add(path, MODELS_FOLDER, None)
         _open_runs.append(path)
         self.callback(_open_runs.remove, path)

@@ -12,8 +12,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from unshortcut.outputs.first_release import written_by_first_release
-
 LIST_FILE = ".unshortcut-files"
 # The list, and whatever a killed run left half written.
 OUR_PREFIX = ".unshortcut-"
@@ -46,8 +44,7 @@ def foreign(folder: Path) -> list[str]:
     """What lies in `folder` and was not written by the run that made it, or has changed since."""
     names = [name for name in contents(folder) if not _is_disposable(folder / name, name)]
     if not (folder / LIST_FILE).is_file():
-        ours = written_by_first_release(folder, names)
-        return [name for name in names if name not in ours]
+        return names
     digests = _read(folder / LIST_FILE)
     unlisted = {name for name in names if not _is_listed(folder, name, digests)}
     for nest in (name for name, known in digests.items() if None in known and _is_folder(folder / name)):
