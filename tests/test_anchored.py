@@ -91,9 +91,3 @@ def test_a_model_without_a_linear_head_falls_back():
     model = torch.nn.Sequential(trained(Plain, TRAIN), torch.nn.Softplus())
     result = anchored(model, TRAIN, 0)
     assert (result.record["method"], result.goal_met) == ("delete", True)
-
-
-def test_the_option_prune_is_still_accepted():
-    model = trained(Plain, TRAIN)
-    with_it, without = (unshortcut.forget(model, TRAIN, 0, options={"prune": prune}) for prune in (1, 0))
-    assert with_it.record["method"] == "anchored" and not changed(with_it.model, without.model)

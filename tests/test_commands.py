@@ -105,7 +105,7 @@ def test_an_audit_of_debiasing_has_drops_and_co_bum(original, retrained, manifes
     assert result["models"]["retrained"]["train"]["forget_accuracy"] == 0 < before["train"]["forget_accuracy"]
     assert model["co_bum"]["components"]["fairness"] > 0
     assert before["biased_class"] == next(each for each in before["gaps_by_class"] if each["label"] == "coat")
-    assert model["other_drops"]["biased_class_equalized_odds"] == pytest.approx(
+    assert model["drops"]["biased_class_equalized_odds"] == pytest.approx(
         100 * (1 - model["biased_class"]["equalized_odds"] / before["biased_class"]["equalized_odds"]), abs=0.01
     )
     groups = (

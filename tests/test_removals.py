@@ -75,7 +75,7 @@ def test_layers_says_what_changed(points, original, manifest):
     # No cut leaves so few layers, so more than were asked for train.
     options = {"layers": 0.001, "lr": 1e-3, "steps": 1}
     record = unshortcut.forget(original, manifest, "coat", method="neggrad", options=options).record
-    assert 0.05 < record["layers"] == record["options"]["layers"] < 0.5
+    assert 0.05 < record["layers"] < 0.5
 
 
 def test_train_gives_its_validation_accuracy_or_says_that_it_has_none(original, points):

@@ -95,8 +95,6 @@ def run_method(
     fields |= _provenance(joined, job, outcome)
     fields |= {"forgotten_classes": [joined.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
-    if "layers" in fields["options"]:
-        fields["options"]["layers"] = fields["layers"]
     fields |= {"recipe": earlier.get("recipe"), "hashes": hashes}
     if outcome.exact and job.kind == "forget" and earlier.get("debiased"):
         session.notes.add("The model was learned afresh, so the earlier debiasing is undone. Run debias again.")

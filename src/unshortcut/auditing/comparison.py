@@ -73,13 +73,13 @@ def _kept_layers(record: dict[str, Any]) -> bool:
 
 
 def drops_of(figures: Figures, original: Figures) -> dict[str, dict[str, float | None]]:
-    """`drops` and `other_drops`. A model that gives only one answer has no gap, and has not earned a drop."""
+    """A model that gives only one answer has no gap, and has not earned a drop."""
 
     def dropped(key: str) -> float | None:
         return None if figures.get("only_answer") else drop(value_at(original, key), value_at(figures, key))
 
     others = {name: dropped(key) for name, key in _OTHER_GAPS.items() if value_at(original, key) is not None}
-    return {"drops": {gap: dropped(gap) for gap in GAPS}, "other_drops": others}
+    return {"drops": {gap: dropped(gap) for gap in GAPS} | others}
 
 
 def co_bum_of(
@@ -93,7 +93,7 @@ def co_bum_of(
         balanced_accuracy=figures["balanced_accuracy"],
         original_balanced_accuracy=models["original"]["balanced_accuracy"],
         class_count=class_count,
-        drops=figures["drops"].values(),
+        drops=[figures["drops"][gap] for gap in GAPS],
         mia_auc=figures["train"]["mia_auc"],
         forget_accuracy=figures["train"]["forget_accuracy"],
         retrained_forget_accuracy=models["retrained"]["train"]["forget_accuracy"],

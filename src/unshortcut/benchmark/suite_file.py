@@ -21,7 +21,7 @@ from unshortcut.models.loading import PathLike
 from unshortcut.options import build_options
 
 PACKAGED = Path(__file__).with_name("suites")
-_KEYS = ("seeds", "plots", "figures", "sweep", "train", "budget", "datasets", "methods", "tables")
+_KEYS = ("seeds", "plots", "sweep", "train", "budget", "datasets", "methods", "tables")
 _DEFAULT_COLUMNS = {
     "forget": ["retain_accuracy", "forget_accuracy", "recovery.rebias", "recovery.relearn", "verdict"],
     "debias": ["accuracy", "worst_group_accuracy", "drops.demographic_parity", "drops.equalized_odds"],
@@ -71,7 +71,7 @@ def read_suite(file: Path, profile: str | None, seeds: int | None) -> tuple[Suit
         table = {key: value for key, value in top.section("sweep").values.items() if key in ("datasets", "seeds")}
         table |= {"title": "Every method at fixed rates", "rows": [ORIGINAL, *swept], "columns": _SWEPT_COLUMNS}
         tables.append(_table(SWEEP, Section(table, top.origin, "sweep"), datasets, variants, skipped))
-    plots = top.names("plots") or top.names("figures")
+    plots = top.names("plots")
     top.require_known("plot", plots, PLOTS)
     manifests = {name: text for name, part in parts.items() if (text := part.text("manifest"))}
     suite = Suite(file.stem, profile, datasets, variants, tables, plots)

@@ -51,7 +51,7 @@ def _figures(audit: dict[str, Any]) -> None:
         places = [section_of(figures, key) for figures in models.values()]
         is_wanted = key in _OF_TRAIN or not (key in _LEFT_OUT or key.startswith("train."))
         # A forgotten class's errors swamp the gaps, so their drops say nothing.
-        is_wanted &= not (audit["classes"] and key.startswith(("drops.", "other_drops.", "accuracy_gap")))
+        is_wanted &= not (audit["classes"] and key.startswith(("drops.", "accuracy_gap")))
         if is_wanted and places[0][1] in places[0][0]:
             cells = (number(section[last], figure.digits) if last in section else "" for section, last in places)
             rows.append([figure.title, *cells, figure.better])

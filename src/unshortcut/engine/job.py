@@ -55,11 +55,6 @@ class Job:
         self._networks: dict[float, Network] = {}
 
     @property
-    def forget(self) -> Images:
-        """The name by which methods outside this package may know `to_forget`."""
-        return self.to_forget
-
-    @property
     def remaining(self) -> Tensor:
         """The outputs that stay."""
         return torch.tensor([index for index in range(self.model.class_count) if index not in self.gone])

@@ -44,8 +44,6 @@ class AnchoredOptions:
     gain: float = bounded(1.2)
     # The share of an image's difference from its class's mean that stays.
     keep: float = bounded(0.4)
-    # Accepted for programs that pass it, and without effect.
-    prune: float = bounded(0.0)
     # The weight of the anchors' drift.
     hold: float = bounded(2.0)
     anchors: int = bounded(80, least=1)
@@ -88,7 +86,7 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
             f"To spare the other classes, {strength:.0%} of the change to the features was kept. The class's output "
             "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
         )
-    return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength, "pruned_units": 0})
+    return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength})
 
 
 @torch.no_grad()

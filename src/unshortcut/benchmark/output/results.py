@@ -74,11 +74,7 @@ def _verdict(content: Content, original: Content, retrained: Content) -> Content
     def evidence(of: Content, key: str = "evidence") -> Evidence | None:
         return Evidence.from_json(of[key]) if of.get(key) else None
 
-    if not (ours := evidence(content)):
-        return {
-            "verdict": "inconclusive",
-            "reason": "The cell was measured before today's attacks, so they did not run.",
-        }
+    ours = Evidence.from_json(content["evidence"])
     base = evidence(original, "base_evidence")
     panel = Panel(ours, evidence(original), list(filter(None, [evidence(retrained)])), base, base is not None)
     found = verdicts(panel, "weights")
