@@ -11,9 +11,23 @@ import unshortcut
 STORED = Path(__file__).parent / "stored"
 
 
+def leaves(content, path=()):
+    if not (isinstance(content, dict | list) and content):
+        return {path: content}
+    parts = content.items() if isinstance(content, dict) else enumerate(content)
+    return {place: leaf for key, part in parts for place, leaf in leaves(part, (*path, key)).items()}
+
+
 @pytest.mark.parametrize("file", sorted(STORED.glob("*/*.json")), ids=lambda file: f"{file.parent.name}/{file.name}")
 def test_a_stored_file_opens_whole(file):
-    assert unshortcut.read(file) == json.loads(file.read_bytes())
+    assert leaves(json.loads(file.read_bytes())).items() <= leaves(unshortcut.read(file)).items()
+
+
+def test_a_stored_record_gains_the_keys_that_it_implies():
+    stored, record = json.loads((STORED / "1/unshortcut.json").read_bytes()), unshortcut.read(STORED / "1")
+    assert not stored.keys() & {"history", "exact", "selected_on_val", "layers"}
+    assert (record["history"], record["exact"], record["selected_on_val"]) == ([], False, True)
+    assert record["layers"] == stored["options"]["layers"]
 
 
 def test_a_stored_record_still_gives_its_recipe_and_forgotten_classes(original, manifest, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut.errors import InputError, first_line
+from unshortcut.upgrade import upgraded
 
 RECORD_FILE = "unshortcut.json"
 AUDIT_FILE = "audit.json"
@@ -26,7 +27,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{file} has format_version {version!r}, and this release reads {FORMAT_VERSION}. "
             "Upgrade unshortcut if a later release wrote it."
         )
-    return content
+    return upgraded(content)
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def check_references(audited: Joined, original: Joined | None, references: list[
         taken[weights] = f"reference {number}"
         if odd := set(reference.classes.names) ^ set(audited.classes.names):
             raise InputError(f"Reference {number} has other labels than the model, such as {min(odd)!r}. {_FIX}")
-        if record.get("job") == "forget" and record.get("method") != "retrain" and not record.get("exact"):
+        if record.get("job") == "forget" and not record.get("exact"):
             raise InputError(f"Reference {number} was made by unlearning, so it once saw what is to go. {_FIX}")
 
 

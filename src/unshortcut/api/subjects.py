@@ -102,5 +102,4 @@ class Rows:
 def _use_of_val(record: dict[str, Any]) -> str | None:
     if record.get("fitted_on_val"):
         return "fitted"
-    # Older records do not say, and every forget and debias looked at validation rows.
-    return "tuned" if record.get("selected_on_val", record.get("job") in ("forget", "debias")) else None
+    return "tuned" if record.get("selected_on_val") else None

@@ -68,8 +68,8 @@ def attack_all(
 
 def _kept_layers(record: dict[str, Any]) -> bool:
     """A record may speak against its model, never for it."""
-    changed = record.get("layers", (record.get("options") or {}).get("layers", 1))
-    return record.get("job") == "forget" and bool(record.get("classes")) and not record.get("exact") and changed <= 0.5
+    is_edit = record.get("job") == "forget" and bool(record.get("classes")) and not record["exact"]
+    return is_edit and record["layers"] <= 0.5
 
 
 def drops_of(figures: Figures, original: Figures) -> dict[str, dict[str, float | None]]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from unshortcut.models.stored import StoredModel
 from unshortcut.preprocessing import Preprocessing
+from unshortcut.upgrade import upgraded
 
 # Plain text, so that copying, pickling and scripting the module need nothing of ours.
 _ATTRIBUTE = "_unshortcut_record"
@@ -37,4 +38,6 @@ def carried_by(module: nn.Module) -> Carried | None:
         return None
     content = json.loads(text)
     settings = content["preprocessing"]
-    return Carried(content["record"], content["names"], settings and Preprocessing.from_config(settings, "The module"))
+    return Carried(
+        upgraded(content["record"]), content["names"], settings and Preprocessing.from_config(settings, "The module")
+    )
