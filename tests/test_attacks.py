@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.auditing.attacks.registry import ATTACKS, attack, attacks_with
-from unshortcut.auditing.classes.scene import Scene
+from unshortcut.auditing.classes.scene import AttackInputs
 from unshortcut.auditing.subject import Subject
 from unshortcut.metrics.detection import exposure
 from unshortcut.models.classifier import Classifier
@@ -45,7 +45,7 @@ def test_contract(name, architecture):
     def scene(train, test):
         images = as_images(TensorDataset(*map(torch.cat, zip(train, test, strict=True))))
         model = Classifier(module, train[0][:2])
-        return Scene.of(Subject(model, images[160:], images[:160], [0], [], [], {}, 0))
+        return AttackInputs.of(Subject(model, images[160:], images[:160], [0], [], [], {}, 0))
 
     train, test = patterns(40, 0).tensors, patterns(40, 1).tensors
     real, again = scene(train, test), scene(train, test)

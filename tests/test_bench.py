@@ -185,7 +185,7 @@ def test_debiasing_is_scored_against_the_references(tmp_path):
     efficiency = 1 / (1 + ascent["seconds"] / retrained["seconds"])
     assert ascent["co_bum"]["components"]["efficiency"] == pytest.approx(efficiency)
     assert retrained["co_bum"]["components"]["quality"] == 1
-    assert ascent["drops"].keys() == {"demographic_parity", "equalized_odds"}
+    assert ascent["drops"].keys() >= {"demographic_parity", "equalized_odds", "accuracy_gap"}
 
 
 def test_local_workers_agree_with_one_process(small, manifest, finished, tmp_path):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from unshortcut.api.session import Joined
+from unshortcut.api.session import BoundModel
 from unshortcut.api.tasks import task_default
 from unshortcut.engine.goals.goal import Check
 from unshortcut.errors import InputError, unknown
@@ -37,14 +37,14 @@ def check_access(access: str | None, method: str | None, by_image: bool) -> None
         )
 
 
-def plan(joined: Joined, gone: list[int], access: str | None, has_options: bool, notes: Notes) -> Plan:
+def plan(bound: BoundModel, gone: list[int], access: str | None, has_options: bool, notes: Notes) -> Plan:
     """The default. Options without a method are `anchored`'s, unless they come with --access weights."""
-    lacking = _lacking_for_weights(joined, gone)
+    lacking = _lacking_for_weights(bound, gone)
     if access == "weights" and lacking:
         raise InputError(f"--access weights needs {lacking}. Add that, or use --access outputs.")
-    for_outputs = _for_outputs(joined, gone)
+    for_outputs = _for_outputs(bound, gone)
     if access == "weights" or (access is None and not lacking and not has_options):
-        if joined.stored.record.get("job") == "debias":
+        if bound.stored.record.get("job") == "debias":
             notes.add(f"{FOR_WEIGHTS} trains anew, which undoes the model's debiasing. Run debias on the result again.")
         return Plan(FOR_WEIGHTS, None if access else for_outputs)
     if for_outputs == WITHOUT_HEAD:
@@ -61,10 +61,10 @@ def fell_back(tried: str, used: str, check: Check) -> str:
     )
 
 
-def _lacking_for_weights(joined: Joined, gone: list[int]) -> str | None:
-    if joined.images.task.is_multi_label or joined.model.prompts is not None:
+def _lacking_for_weights(bound: BoundModel, gone: list[int]) -> str | None:
+    if bound.images.task.is_multi_label or bound.model.prompts is not None:
         return "a model that was trained to pick one of its classes"
-    counts = joined.images.in_split("train").labels.bincount(minlength=joined.model.class_count).tolist()
+    counts = bound.images.in_split("train").labels.bincount(minlength=bound.model.class_count).tolist()
     staying = [index for index in range(len(counts)) if index not in gone]
     if len(staying) < 2:
         return "two classes or more that stay"
@@ -73,15 +73,15 @@ def _lacking_for_weights(joined: Joined, gone: list[int]) -> str | None:
         return None
     return (
         f"at least {LEAST_IMAGES} train images of every class that stays, which {len(short)} of {len(staying)} lack, "
-        f"such as {joined.classes.name(short[0])!r}"
+        f"such as {bound.classes.name(short[0])!r}"
     )
 
 
-def _for_outputs(joined: Joined, gone: list[int]) -> str:
-    head = joined.model.head
-    if name := task_default(joined.model, joined.images, gone):
+def _for_outputs(bound: BoundModel, gone: list[int]) -> str:
+    head = bound.model.head
+    if name := task_default(bound.model, bound.images, gone):
         return name
     # Without a bias, the mean of one remaining row would tie with it.
-    if head is None or (joined.model.class_count - len(gone) == 1 and not head.has_bias):
+    if head is None or (bound.model.class_count - len(gone) == 1 and not head.has_bias):
         return WITHOUT_HEAD
     return FOR_OUTPUTS

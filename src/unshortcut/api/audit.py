@@ -10,8 +10,8 @@ from unshortcut.api.audit_images import images_to_audit, is_by_image, judge_imag
 from unshortcut.api.audit_labels import audit_labels
 from unshortcut.api.commands import shell_command
 from unshortcut.api.result import library_versions
-from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
-from unshortcut.api.subjects import Rows
+from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
+from unshortcut.api.subjects import ScoredRows
 from unshortcut.auditing.attacks.registry import ACCESSES, Access
 from unshortcut.auditing.caveats import caveats
 from unshortcut.auditing.comparison import attack_all, compare
@@ -91,33 +91,33 @@ def audit(
     columns = session.listing.attribute_columns(as_names(attributes))
     hints = ModelHints(arch, labels, size, preprocess)
 
-    opened: Callable[[Any], Joined] = partial(session.open, hints=hints)
+    opened: Callable[[Any], BoundModel] = partial(session.open, hints=hints)
     with repeatable(seed, session.device):
-        joined = {role: opened(each) for role, each in (("model", model), ("original", original)) if each is not None}
-        audited, references = joined["model"], [opened(each) for each in given]
-        reach = _access(session, access, [*joined.values(), *references])
+        bound = {role: opened(each) for role, each in (("model", model), ("original", original)) if each is not None}
+        audited, references = bound["model"], [opened(each) for each in given]
+        reach = _access(session, access, [*bound.values(), *references])
         if names or by_image:
-            referencing.check_references(audited, joined.get("original"), references)
-        if any(each.images.task.is_multi_label for each in (*joined.values(), *references)):
+            referencing.check_references(audited, bound.get("original"), references)
+        if any(each.images.task.is_multi_label for each in (*bound.values(), *references)):
             others = {"--images": images, "--forget": forget, "--retrain": retrain, "--base": base}
-            return audit_labels(session, joined, references, names, columns, requirements, reach, others)
+            return audit_labels(session, bound, references, names, columns, requirements, reach, others)
         train = audited.images.in_split("train")
         if conditions and len(train) in (0, len(audited.images)):
             raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")
         left_out = train[split_by_filter(train.table, conditions)] if conditions else train[:0]
         data_hash = session.listing.verify()
         left_out = images_to_audit(session, audited, images, forget) if by_image else left_out
-        rows = Rows(session, audited, names, columns, seed)
+        rows = ScoredRows(session, audited, names, columns, seed)
         peers = [rows.subject(each) for each in references]
         referencing.check_never_predicted(peers)
-        ancestor = referencing.base_of(session, joined, base) if names or base is not None else None
+        ancestor = referencing.base_of(session, bound, base) if names or base is not None else None
         trained = []
         if retrain:
-            template, lost = joined.get("original", audited), audited.removed + left_out
+            template, lost = bound.get("original", audited), audited.removed + left_out
             gone = [*names, *map(audited.classes.name, audited.forgotten_earlier)]
             trained = referencing.train_references(session, template, lost, gone, base, retrain, seed)
         references, peers = references + trained, peers + [rows.subject(each) for each in trained]
-        subjects = {role: rows.subject(each) for role, each in joined.items()}
+        subjects = {role: rows.subject(each) for role, each in bound.items()}
         subjects |= {"retrained": peers[0]} if peers else {}
         result: dict[str, Any] = {"format_version": records.FORMAT_VERSION, **_NO_VERDICT}
         result["models"] = compare(subjects, conditions)
@@ -151,19 +151,19 @@ def audit(
     checked = [each.checked(result) for each in requirements]
     result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
     result |= {"commands": commands, "notes": list(session.notes), "seed": seed, "device": str(session.device)}
-    hashed = joined | {_reference_name(turn): each for turn, each in enumerate(references)}
+    hashed = bound | {_reference_name(turn): each for turn, each in enumerate(references)}
     weights = {role: referencing.hash_of(each) for role, each in hashed.items()}
     result |= {"hashes": {"data": data_hash, "weights": weights}, "versions": library_versions()}
     if session.output:
         ranks.wait_for_all()
-        if ranks.is_leader():
+        if ranks.is_rank_zero():
             with repeatable(seed, session.device):
                 page = render(result, exhibits(subjects, result, conditions, reach))
             _write(session.output, result, page, dict(enumerate(trained, len(given))))
     return result
 
 
-def _write(output: OutputFolder, result: dict[str, Any], page: str, trained: dict[int, Joined]) -> None:
+def _write(output: OutputFolder, result: dict[str, Any], page: str, trained: dict[int, BoundModel]) -> None:
     with output.writing() as folder:
         records.write_json(folder / records.AUDIT_FILE, result)
         # A file name need not be valid UTF-8.
@@ -176,7 +176,7 @@ def _reference_name(turn: int) -> str:
     return f"retrained-{turn + 1}" if turn else "retrained"
 
 
-def _access(session: Session, asked: str | None, models: list[Joined]) -> Access:
+def _access(session: Session, asked: str | None, models: list[BoundModel]) -> Access:
     if asked == "outputs":
         return "outputs"
     if all(each.model.has_weights for each in models):

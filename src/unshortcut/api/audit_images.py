@@ -3,7 +3,7 @@
 from typing import Any
 
 from unshortcut.api.history import removed_hashes
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.auditing.images.membership import audit_by_image
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.copies import hashes_of
@@ -20,7 +20,7 @@ def is_by_image(classes: list[str], attributes: list[str], images: ImageNames, f
     return images is not None or (forget is not None and not (classes or attributes))
 
 
-def images_to_audit(session: Session, audited: Joined, images: ImageNames, forget: str | None) -> Images:
+def images_to_audit(session: Session, audited: BoundModel, images: ImageNames, forget: str | None) -> Images:
     """The named train and val rows, with their copies."""
     rows = audited.every_row
     if rows.task.is_multi_label:
@@ -35,7 +35,7 @@ def images_to_audit(session: Session, audited: Joined, images: ImageNames, forge
 
 def judge_images(
     session: Session,
-    audited: Joined,
+    audited: BoundModel,
     named: Images,
     subjects: dict[str, Subject],
     references: list[Subject],

@@ -7,7 +7,7 @@ import torch
 from unshortcut.algorithms.registry import Method, find_method
 from unshortcut.api.inputs import base_finder, usable_images
 from unshortcut.api.result import Result
-from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
+from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
@@ -69,16 +69,16 @@ def debias(
     conditions = None if forget is None else parse_filter(forget)
     columns = _columns(session, as_names(attributes), conditions)
     with repeatable(seed, session.device):
-        joined = session.open(model, ModelHints(arch, labels, size, preprocess))
-        images = _read_rows(usable_images(joined, "Debiasing"), columns, session)
+        bound = session.open(model, ModelHints(arch, labels, size, preprocess))
+        images = _read_rows(usable_images(bound, "Debiasing"), columns, session)
         if conditions:
             split_by_filter(images.in_split("train").table, conditions)
         bias = _Bias(columns, conditions, is_given=bool(as_names(attributes) or conditions))
-        find_base = base_finder(session, joined, base)
+        find_base = base_finder(session, bound, base)
         return run_method(
             session,
-            joined,
-            lambda: _job(session, joined, images, bias, find_base, seed),
+            bound,
+            lambda: _job(session, bound, images, bias, find_base, seed),
             _naming_groups(chosen),
             settings,
             lambda _: bias.described,
@@ -137,11 +137,11 @@ def _read_rows(images: Images, columns: list[str], session: Session) -> Images:
 
 
 def _job(
-    session: Session, joined: Joined, images: Images, bias: _Bias, base: Callable[[], Classifier | None], seed: int
+    session: Session, bound: BoundModel, images: Images, bias: _Bias, base: Callable[[], Classifier | None], seed: int
 ) -> Job:
     generator, every_image = torch.Generator().manual_seed(seed), images
     own_columns = list(bias.columns)
-    scene = Scene(joined.model, images.in_split("train"), images.in_split("val"), base, generator)
+    scene = Scene(bound.model, images.in_split("train"), images.in_split("val"), base, generator)
     if not bias.is_given and scene.scale and not any(is_tied(scene.train, column) for column in own_columns):
         images = _discover(scene, bias, session)
     if not bias.columns:
@@ -166,10 +166,10 @@ def _job(
         bias.conditions = most_telling_group(images.in_split("train"), bias.columns)
         session.notes.add(f"Took {format_filter(bias.conditions)} as the biased rows. Name others with --forget.")
     biased = images[matching(images.table, bias.conditions)] if bias.conditions else images[:0]
-    original = FrozenModel.copy_of(joined.model)
+    original = FrozenModel.copy_of(bound.model)
     return Job(
         kind="debias",
-        model=joined.model,
+        model=bound.model,
         original=original,
         goal=GroupGoal(original.predict, train, val, bias.columns, cues, generator, session.notes),
         train=train,
@@ -178,8 +178,8 @@ def _job(
         retain=train - biased,
         seed=seed,
         notes=session.notes,
-        retrain=retrainer(session, joined, every_image - biased, seed),
-        gone=joined.forgotten_earlier,
+        retrain=retrainer(session, bound, every_image - biased, seed),
+        gone=bound.forgotten_earlier,
         attributes=bias.columns,
         cues=[cue for cue in cues if cue.is_faithful],
         base=base,

@@ -67,17 +67,17 @@ def discover(
     session.listing = replace(learned_from, table=whole.iloc[order]) if all_rows else learned_from
     describer = words.Describer(session.device) if describe else None
     with repeatable(seed, session.device):
-        joined = session.open(model, ModelHints(arch, labels, size, preprocess))
-        images, start = usable_images(joined, "Discovery"), time.perf_counter()
+        bound = session.open(model, ModelHints(arch, labels, size, preprocess))
+        images, start = usable_images(bound, "Discovery"), time.perf_counter()
         splits, generator = map(images.in_split, ("train", "val")), torch.Generator().manual_seed(seed)
-        scene = Scene(joined.model, next(splits), next(splits), base_finder(session, joined, base), generator)
+        scene = Scene(bound.model, next(splits), next(splits), base_finder(session, bound, base), generator)
         findings = _search(scene, session)
         name_columns(findings, whole.columns)
         if describer:
             words.describe(scene, findings, describer)
         table = whole
         if session.output and any(finding.detect for finding in findings):
-            read = joined.images - joined.removed if all_rows else rows_to_fill(images, generator, session.notes)
+            read = bound.images - bound.removed if all_rows else rows_to_fill(images, generator, session.notes)
             table = _with_columns(whole, filled(findings, read), order, session)
     flags = {"--base": base, "--arch": arch, "--labels": labels, "--size": size, "--preprocess": preprocess}
     flags |= {"--label-map": label_map, "--out": "debiased"}
@@ -95,10 +95,10 @@ def discover(
     }
     if session.output:
         ranks.wait_for_all()
-        if ranks.is_leader():
+        if ranks.is_rank_zero():
             if isinstance(data, str | os.PathLike) and manifest and not Path(data).expanduser().is_absolute():
                 table = table.assign(file_name=[_relative(file, session.output.path) for file in table["file_name"]])
-            page = render(result, [finding.exhibits for finding in findings], joined.classes.name)
+            page = render(result, [finding.exhibits for finding in findings], bound.classes.name)
             with session.output.writing() as folder:
                 records.write_json(folder / DISCOVERY_FILE, result)
                 # A file name need not be valid UTF-8.

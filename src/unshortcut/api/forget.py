@@ -10,7 +10,7 @@ from unshortcut.api.forget_images import forget_images
 from unshortcut.api.inputs import base_finder
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
-from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
+from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames, name_images
@@ -69,23 +69,21 @@ def forget(
         multi_label=not by_image,
     )
     with repeatable(seed, session.device):
-        joined = session.open(model, ModelHints(arch, labels, size, preprocess))
-        ledger = (
-            read_ledger(model, joined.stored.module) if is_still_frozen(joined.model, joined.stored.record) else None
-        )
-        get_base = base_finder(session, joined, base)
+        bound = session.open(model, ModelHints(arch, labels, size, preprocess))
+        ledger = read_ledger(model, bound.stored.module) if is_still_frozen(bound.model, bound.stored.record) else None
+        get_base = base_finder(session, bound, base)
         if by_image:
             session.listing.verify()
-            rows = name_images(joined.every_row, images, forget, session.notes)
-            return forget_images(session, joined, rows, method, options, base=get_base, ledger=ledger, seed=seed)
-        targets = _targets(session, joined, as_names(classes))
+            rows = name_images(bound.every_row, images, forget, session.notes)
+            return forget_images(session, bound, rows, method, options, base=get_base, ledger=ledger, seed=seed)
+        targets = _targets(session, bound, as_names(classes))
         if drop_output:
-            require_droppable(joined.stored, joined.model, {*joined.dropped, *targets})
+            require_droppable(bound.stored, bound.model, {*bound.dropped, *targets})
         if method or ledger:
             planned = Plan(method or "subtract")
         else:
-            gone = list({*targets, *joined.forgotten_earlier})
-            planned = plan(joined, gone, access, bool(options) and base is None, session.notes)
+            gone = list({*targets, *bound.forgotten_earlier})
+            planned = plan(bound, gone, access, bool(options) and base is None, session.notes)
         chosen = find_method(planned.method, "forget")
         fallback = find_method(planned.fallback, "forget") if planned.fallback else None
         settings: Any = build_options(chosen.options, options, chosen.name)
@@ -95,13 +93,13 @@ def forget(
             if not job.goal.checks_retain and chosen.name != "subtract":
                 session.notes.add("DATA has no images of other classes, so damage to them was not measured.")
             return {
-                "classes": [joined.classes.name(index) for index in targets],
+                "classes": [bound.classes.name(index) for index in targets],
                 "retain_checked": job.goal.checks_retain,
             }
 
-        make_job = partial(_job, session, joined, targets, seed, get_base, ledger)
+        make_job = partial(_job, session, bound, targets, seed, get_base, ledger)
         drop = targets if drop_output else ()
-        return run_method(session, joined, make_job, chosen, settings, describe_job, drop=drop, fallback=fallback)
+        return run_method(session, bound, make_job, chosen, settings, describe_job, drop=drop, fallback=fallback)
 
 
 def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, drop_output: bool) -> bool:
@@ -112,49 +110,49 @@ def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, dro
     return not classes
 
 
-def _targets(session: Session, joined: Joined, names: list[str]) -> list[int]:
-    targets = joined.outputs_named(names)
+def _targets(session: Session, bound: BoundModel, names: list[str]) -> list[int]:
+    targets = bound.outputs_named(names)
     for index in targets:
-        if not len(joined.images.in_split("train").of_classes([index])):
+        if not len(bound.images.in_split("train").of_classes([index])):
             raise InputError(
-                f"DATA has no train images of {joined.classes.name(index)!r}. Add some, or join DATA's name "
+                f"DATA has no train images of {bound.classes.name(index)!r}. Add some, or join DATA's name "
                 "for it with --label-map."
             )
-    remaining = joined.model.class_count - len({*targets, *joined.forgotten_earlier})
+    remaining = bound.model.class_count - len({*targets, *bound.forgotten_earlier})
     if remaining == 0:
         raise InputError("That would forget every class of the model. Leave at least one.")
-    if remaining == 1 and not joined.images.task.is_multi_label:
+    if remaining == 1 and not bound.images.task.is_multi_label:
         session.notes.add("Only one class remains, so forgetting is trivial: always predicting it meets the goal.")
     return targets
 
 
 def _job(
     session: Session,
-    joined: Joined,
+    bound: BoundModel,
     targets: list[int],
     seed: int,
     base: Callable[[], Classifier | None],
     ledger: Ledger | None,
 ) -> Job:
     generator = torch.Generator().manual_seed(seed)
-    gone = list(dict.fromkeys(joined.forgotten_earlier + targets))
-    train, val, held_out = train_and_val(joined.images, [], generator)
-    original = FrozenModel.copy_of(joined.model)
+    gone = list(dict.fromkeys(bound.forgotten_earlier + targets))
+    train, val, held_out = train_and_val(bound.images, [], generator)
+    original = FrozenModel.copy_of(bound.model)
     return Job(
         kind="forget",
-        model=joined.model,
+        model=bound.model,
         original=original,
-        goal=forget_goal(joined.model, original, train, val, gone, held_out, generator),
+        goal=forget_goal(bound.model, original, train, val, gone, held_out, generator),
         train=train,
         val=val,
         to_forget=train.of_classes(targets),
         retain=train - train.of_classes(gone),
         seed=seed,
         notes=session.notes,
-        retrain=retrainer(session, joined, joined.images - joined.images.of_classes(gone), seed),
+        retrain=retrainer(session, bound, bound.images - bound.images.of_classes(gone), seed),
         classes=targets,
         gone=gone,
         base=base,
-        recipe=recorded_recipe(joined.stored),
+        recipe=recorded_recipe(bound.stored),
         ledger=ledger,
     )

@@ -9,7 +9,7 @@ from unshortcut.algorithms.registry import find_image_method
 from unshortcut.api.history import Removal, hashed_kind
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.api.unlearning import retrainer, run_method
 from unshortcut.datasets.named_images import NamedImages
 from unshortcut.engine.goals.images import ImageGoal
@@ -23,7 +23,7 @@ from unshortcut.options import build_options
 
 def forget_images(
     session: Session,
-    joined: Joined,
+    bound: BoundModel,
     named: NamedImages,
     method: str | None,
     options: Mapping[str, Any] | None,
@@ -32,32 +32,32 @@ def forget_images(
     ledger: Ledger | None,
     seed: int,
 ) -> Result:
-    record = joined.stored.record
+    record = bound.stored.record
     learned = named.rows if record.get("fitted_on_val") else named.rows.in_split("train")
     if not len(learned):
         raise InputError("Those images are all val rows, which the model never learned from. Name training images.")
-    chosen = find_image_method(method or _default(session, joined, base, ledger))
+    chosen = find_image_method(method or _default(session, bound, base, ledger))
     settings: Any = build_options(chosen.options, options, chosen.name)
-    kept = joined.images - named.rows - joined.images.of_classes(joined.forgotten_earlier)
+    kept = bound.images - named.rows - bound.images.of_classes(bound.forgotten_earlier)
     retain, val = kept.in_split("train"), kept.in_split("val")
     if chosen.name == "subtract":
-        learned = learned - joined.removed
+        learned = learned - bound.removed
         if not len(retain):
             session.notes.add("DATA holds only these images, so the training data was not searched for copies of them.")
     elif len(retain) == 1:
         raise InputError("That would leave one train image. Add the images that stay to DATA.")
-    elif len(retain) and (emptied := set(learned.present) - {*retain.present, *joined.forgotten_earlier}):
-        name = joined.classes.name(min(emptied))
+    elif len(retain) and (emptied := set(learned.present) - {*retain.present, *bound.forgotten_earlier}):
+        name = bound.classes.name(min(emptied))
         session.notes.add(f"No train image of {name!r} is left, so the model may no longer predict that class.")
 
     is_exact = chosen.name in ("retrain", "subtract") or (chosen.name == "refit" and base() is not None)
 
     def make_job() -> Job:
         generator = torch.Generator().manual_seed(seed)
-        original, unseen = FrozenModel.copy_of(joined.model), val[:0] if record.get("fitted_on_val") else val
+        original, unseen = FrozenModel.copy_of(bound.model), val[:0] if record.get("fitted_on_val") else val
         return Job(
             kind="forget",
-            model=joined.model,
+            model=bound.model,
             original=original,
             goal=ImageGoal(original.predict, learned, retain, val, unseen, generator, is_exact=is_exact),
             train=retain + learned,
@@ -66,10 +66,10 @@ def forget_images(
             retain=retain,
             seed=seed,
             notes=session.notes,
-            retrain=retrainer(session, joined, kept, seed),
-            gone=joined.forgotten_earlier,
+            retrain=retrainer(session, bound, kept, seed),
+            gone=bound.forgotten_earlier,
             base=base,
-            recipe=recorded_recipe(joined.stored),
+            recipe=recorded_recipe(bound.stored),
             ledger=ledger,
         )
 
@@ -85,11 +85,11 @@ def forget_images(
         return {"classes": [], "forget": named.filter, "images": counts, "retain_checked": bool(len(val))}
 
     removal = Removal((), [named.filter] if named.filter else [], named.hashes, hashed_kind(named.rows))
-    return run_method(session, joined, make_job, chosen, settings, describe_job, removal)
+    return run_method(session, bound, make_job, chosen, settings, describe_job, removal)
 
 
-def _default(session: Session, joined: Joined, base: Callable[[], Classifier | None], ledger: Ledger | None) -> str:
-    recipe = joined.stored.record.get("recipe") or {}
+def _default(session: Session, bound: BoundModel, base: Callable[[], Classifier | None], ledger: Ledger | None) -> str:
+    recipe = bound.stored.record.get("recipe") or {}
     if ledger:
         return "subtract"
     if recipe.get("removable") or recipe.get("pretrained") is False:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from unshortcut.api.session import Joined
+from unshortcut.api.session import BoundModel
 from unshortcut.engine.removable import backbone_hash, is_still_frozen
 from unshortcut.engine.training import Recipe
 from unshortcut.models.base import find_base
@@ -49,11 +49,11 @@ def is_removable(stored: StoredModel) -> bool:
     return bool((stored.record.get("recipe") or {}).get("removable"))
 
 
-def frozen_like(joined: Joined, recipe: Recipe) -> nn.Module:
+def frozen_like(bound: BoundModel, recipe: Recipe) -> nn.Module:
     """A backbone that never saw the user's data: a removable model's own, or else a fresh one."""
-    if is_still_frozen(joined.model, joined.stored.record):
-        return deep_copy(joined.model.module, joined.model.module)
-    return untrained_like(joined.stored, joined.model.class_count, recipe)
+    if is_still_frozen(bound.model, bound.stored.record):
+        return deep_copy(bound.model.module, bound.model.module)
+    return untrained_like(bound.stored, bound.model.class_count, recipe)
 
 
 def describe(recipe: Recipe, model: Classifier, without: list[str], *, removable: bool = False) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut import records
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.api.unlearning import retrainer
 from unshortcut.auditing.classes.verdict import REMEMBERED_ABOVE
 from unshortcut.auditing.subject import Subject
@@ -24,11 +24,11 @@ FIRST_SEED = 1000
 _FIX = "Train one with `unshortcut train --like MODEL --without CLASS`, or pass --retrain 1."
 
 
-def hash_of(joined: Joined) -> str:
-    return joined.stored_hash or weights_hash(joined.model.module)
+def hash_of(bound: BoundModel) -> str:
+    return bound.stored_hash or weights_hash(bound.model.module)
 
 
-def check_references(audited: Joined, original: Joined | None, references: list[Joined]) -> None:
+def check_references(audited: BoundModel, original: BoundModel | None, references: list[BoundModel]) -> None:
     """Refuse a reference that cannot stand for retraining, from what is known without running it."""
     # An exact result is a retraining, and may equal an honest reference bit for bit.
     is_exact = audited.stored.record.get("exact") and audited.stored.record.get("job") == "forget"
@@ -58,25 +58,25 @@ def check_never_predicted(references: list[Subject]) -> None:
                 )
 
 
-def base_of(session: Session, joined: dict[str, Joined], given: ModelSource | None) -> Joined | None:
+def base_of(session: Session, bound: dict[str, BoundModel], given: ModelSource | None) -> BoundModel | None:
     """The base of the original if there is one, since unlearning may have moved the model far."""
-    child = joined.get("original", joined["model"])
+    child = bound.get("original", bound["model"])
     record = child.stored.record
-    if "base" in joined["model"].stored.record:
-        record = record | {"base": joined["model"].stored.record["base"]}
+    if "base" in bound["model"].stored.record:
+        record = record | {"base": bound["model"].stored.record["base"]}
     module = find_base(replace(child.stored, record=record), given, session.notes)
     return None if module is None else replace(child, model=Classifier(module, child.model.example))
 
 
 def train_references(
     session: Session,
-    template: Joined,
+    template: BoundModel,
     left_out: Images,
     classes: list[str],
     base: ModelSource | None,
     count: int,
     seed: int,
-) -> list[Joined]:
+) -> list[BoundModel]:
     """Train as `template` was trained, without the rows `left_out` and those that it had lost before."""
     gone = list(dict.fromkeys([*template.forgotten_earlier, *template.outputs_named(classes)]))
     kept = template.images - left_out - template.images.of_classes(gone)
@@ -101,7 +101,7 @@ def train_references(
     return references
 
 
-def save_reference(reference: Joined, folder: Path) -> None:
+def save_reference(reference: BoundModel, folder: Path) -> None:
     folder.mkdir()
     saved = reference.stored.format.save(reference.model.release(), folder)
     records.write_json(folder / records.RECORD_FILE, reference.stored.record | saved)

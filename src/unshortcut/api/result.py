@@ -11,7 +11,7 @@ from torch import nn
 import unshortcut
 from unshortcut import records
 from unshortcut.api.history import Removal
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.engine import ranks
 from unshortcut.engine.removable import Ledger, carry_ledger
 from unshortcut.models.carried import attach
@@ -38,18 +38,18 @@ class Result:
 
 def finish(
     session: Session,
-    joined: Joined,
+    bound: BoundModel,
     fields: dict[str, Any],
     removal: Removal,
     drop: Collection[int] = (),
     ledger: Ledger | None = None,
 ) -> Result:
     """Add `removal` to the model's history, take out its dropped outputs and those in `drop`, and store it."""
-    stored, names, dropped = joined.stored, joined.classes.names, sorted({*joined.dropped, *drop})
+    stored, names, dropped = bound.stored, bound.classes.names, sorted({*bound.dropped, *drop})
     if dropped:
-        stored = without_outputs(stored, joined.model, names, dropped)
-    module = joined.model.release()
-    record = {"format_version": records.FORMAT_VERSION, **fields, "task": joined.images.task.name}
+        stored = without_outputs(stored, bound.model, names, dropped)
+    module = bound.model.release()
+    record = {"format_version": records.FORMAT_VERSION, **fields, "task": bound.images.task.name}
     record |= {"class_count": len(names), "dropped_outputs": [{"index": i, "name": names[i]} for i in dropped]}
     record["history"] = list(stored.record.get("history", []))
     if removal:
@@ -57,7 +57,7 @@ def finish(
     record |= {"notes": list(session.notes), "device": str(session.device), "versions": library_versions()}
     if session.output:
         ranks.wait_for_all()
-        if ranks.is_leader():
+        if ranks.is_rank_zero():
             with session.output.writing() as folder:
                 record |= stored.format.save(module, folder)
                 if ledger:

@@ -34,7 +34,7 @@ Names = str | int | Iterable[str | int] | None
 
 
 @dataclass(frozen=True)
-class Joined:
+class BoundModel:
     """A model, and DATA as that model sees it."""
 
     stored: StoredModel
@@ -91,10 +91,10 @@ class Session:
         self._hashes: list[str] = []
         self._decoders: dict[Preprocessing | None, Decoder] = {}
 
-    def open(self, model: ModelSource, hints: ModelHints | None = None) -> Joined:
+    def open(self, model: ModelSource, hints: ModelHints | None = None) -> BoundModel:
         return self.join(load_model(model, hints or ModelHints(), self.notes))
 
-    def join(self, stored: StoredModel) -> Joined:
+    def join(self, stored: StoredModel) -> BoundModel:
         """Models that prepare pictures alike share one cache of decoded images."""
         carried = None if stored.record else carried_by(stored.module)
         stored = self._with_carried(stored, carried) if carried else stored
@@ -134,7 +134,7 @@ class Session:
         if len(removed) and not self._reads_test:
             self.notes.add(f"Left out {len(removed):,} of DATA's rows, which were removed from the model earlier.")
             images -= removed
-        return Joined(stored, model, classes, images, removed, stored_hash)
+        return BoundModel(stored, model, classes, images, removed, stored_hash)
 
     def hashes(self, every_row: Images) -> list[str]:
         """The content hash of each of DATA's rows, computed once."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.auditing.copies import copies_across
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.groups import attribute_values
@@ -13,11 +13,11 @@ from unshortcut.metrics.fairness import fairness_notes
 
 
 @dataclass
-class Rows:
+class ScoredRows:
     """The rows that every model of an audit is measured on. The audited model's record says what else is gone."""
 
     session: Session
-    audited: Joined
+    audited: BoundModel
     names: list[str]
     columns: list[str]
     seed: int
@@ -34,12 +34,12 @@ class Rows:
                 raise InputError(f"DATA has no {self.split} images of {name!r}. Add some to audit it.")
         self.copies, self.duplicates = copies_across(scored, train, val)
 
-    def subject(self, joined: Joined) -> Subject:
-        test, train, val = self._splits(joined.images)
-        earlier = joined.images.all_labels[self.audited.images.of_classes(self.earlier).rows].unique().tolist()
-        targets, record = joined.outputs_named(self.names), joined.stored.record
-        subject = Subject(joined.model, test, train, targets, earlier, self.columns, record, self.seed)
-        return replace(subject, val=val, copies=self.copies, name_of=joined.classes.name)
+    def subject(self, bound: BoundModel) -> Subject:
+        test, train, val = self._splits(bound.images)
+        earlier = bound.images.all_labels[self.audited.images.of_classes(self.earlier).rows].unique().tolist()
+        targets, record = bound.outputs_named(self.names), bound.stored.record
+        subject = Subject(bound.model, test, train, targets, earlier, self.columns, record, self.seed)
+        return replace(subject, val=val, copies=self.copies, name_of=bound.classes.name)
 
     def describe(self) -> dict[str, Any]:
         """audit.json's account of the rows. Each caveat becomes a note."""

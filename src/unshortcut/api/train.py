@@ -9,7 +9,7 @@ import torch
 from unshortcut.api.history import Removal, hashed_kind, removed_filters
 from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
-from unshortcut.api.session import DataSource, Joined, Names, Session, as_names
+from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.images import Images
@@ -83,7 +83,7 @@ def train(
             )
             if len(names) < 2:
                 raise InputError(f"Training needs two classes or more, and DATA has only {names[0]!r}.")
-            joined = session.join(
+            bound = session.join(
                 new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained, session.listing.multi_label)
             )
         else:
@@ -93,38 +93,38 @@ def train(
             removable = is_removable(template.stored) if removable is None else removable
             count = template.model.class_count
             module = frozen_like(template, recipe) if removable else untrained_like(template.stored, count, recipe)
-            joined = session.join(replace(template.stored, module=module))
-        classes, filters = _exclusions(joined, as_names(without))
+            bound = session.join(replace(template.stored, module=module))
+        classes, filters = _exclusions(bound, as_names(without))
         data_hash = session.listing.verify()
-        gone, filtered = list(dict.fromkeys(joined.forgotten_earlier + classes)), _matched(joined.images, filters)
-        rows, hashes = joined.images - joined.images.of_classes(gone) - filtered, hashes_of(filtered)
+        gone, filtered = list(dict.fromkeys(bound.forgotten_earlier + classes)), _matched(bound.images, filters)
+        rows, hashes = bound.images - bound.images.of_classes(gone) - filtered, hashes_of(filtered)
         if without_images is not None:
-            named = name_images(joined.every_row, without_images, None, session.notes)
+            named = name_images(bound.every_row, without_images, None, session.notes)
             rows, hashes = rows - named.rows, hashes + named.hashes
-        names = [joined.classes.name(index) for index in classes]
+        names = [bound.classes.name(index) for index in classes]
         removal = Removal(names, filters, hashes, hashed_kind(filtered))
         start = time.perf_counter()
         ledger, val = None, rows.in_split("val")
         if removable:
             _require_no_steps(changes)
-            ledger, training = fit_removable(joined.model, rows.in_split("train")), Training([])
+            ledger, training = fit_removable(bound.model, rows.in_split("train")), Training([])
         else:
-            training = fit(joined.model, rows.in_split("train"), val, recipe, seed, columns)
+            training = fit(bound.model, rows.in_split("train"), val, recipe, seed, columns)
         seconds = time.perf_counter() - start
-        validation = _validation(session, joined, training, val)
+        validation = _validation(session, bound, training, val)
     described = describe(
         recipe,
-        joined.model,
-        list(dict.fromkeys(removed_filters(joined.stored.record) + filters)),
+        bound.model,
+        list(dict.fromkeys(removed_filters(bound.stored.record) + filters)),
         removable=bool(removable),
     )
-    missed = _missed(training, joined.model.class_count)
+    missed = _missed(training, bound.model.class_count)
     fields = {"job": "train", "method": "train", "options": described, "seed": seed, "seconds": seconds}
     fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
-    fields |= {"forgotten_classes": [joined.classes.name(index) for index in gone], "exact": True, "access": "weights"}
+    fields |= {"forgotten_classes": [bound.classes.name(index) for index in gone], "exact": True, "access": "weights"}
     fields |= {"validation": validation, "fitted_on_val": False, "selected_on_val": False}
-    fields |= {"base": joined.stored.record["base"]} if "base" in joined.stored.record else {}
-    return finish(session, joined, fields | {"hashes": {"weights": None, "data": data_hash}}, removal, ledger=ledger)
+    fields |= {"base": bound.stored.record["base"]} if "base" in bound.stored.record else {}
+    return finish(session, bound, fields | {"hashes": {"weights": None, "data": data_hash}}, removal, ledger=ledger)
 
 
 def _require_no_steps(changes: dict[str, Any]) -> None:
@@ -132,14 +132,14 @@ def _require_no_steps(changes: dict[str, Any]) -> None:
         raise InputError(f"--removable solves the head without steps, so --{idle[0].replace('_', '-')} does not apply.")
 
 
-def _validation(session: Session, joined: Joined, training: Training, val: Images) -> dict[str, float]:
+def _validation(session: Session, bound: BoundModel, training: Training, val: Images) -> dict[str, float]:
     if not len(val):
         session.notes.add("DATA has no val rows and nothing was held out, so accuracy on unseen images is not known.")
         return {}
     last = [p for p in training.curves if p["split"] == "val" and p["epoch"] == training.curves[-1]["epoch"]]
     if last:
         return {"accuracy": sum(p["accuracy"] * p["count"] for p in last) / sum(p["count"] for p in last)}
-    return {"accuracy": 100 * val.task.correct(Network(joined.model).predict(val), val.truth).double().mean().item()}
+    return {"accuracy": 100 * val.task.correct(Network(bound.model).predict(val), val.truth).double().mean().item()}
 
 
 def _matched(images: Images, filters: list[str]) -> Images:
@@ -159,12 +159,12 @@ def _missed(training: Training, class_count: int) -> list[str]:
     return []
 
 
-def _exclusions(joined: Joined, without: list[str]) -> tuple[list[int], list[str]]:
+def _exclusions(bound: BoundModel, without: list[str]) -> tuple[list[int], list[str]]:
     """Sort `without` into classes and filters."""
-    table = joined.every_row.in_split("train").table
-    known = {*table["label"], *joined.classes.names}
+    table = bound.every_row.in_split("train").table
+    known = {*table["label"], *bound.classes.names}
     filters = [text for text in without if "=" in text and text not in known]
-    classes = joined.outputs_named(text for text in without if text not in filters)
+    classes = bound.outputs_named(text for text in without if text not in filters)
     for text in filters:
         split_by_filter(table, parse_filter(text))
     return classes, [format_filter(parse_filter(text)) for text in filters]

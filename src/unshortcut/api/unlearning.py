@@ -12,7 +12,7 @@ from unshortcut.api.access import fell_back
 from unshortcut.api.history import Removal, removed_filters
 from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
-from unshortcut.api.session import Joined, Session
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.datasets.groups import group_ids, hold_out
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.classes import FORGET_IMAGES, LIMIT
@@ -37,19 +37,19 @@ def train_and_val(images: Images, columns: list[str], generator: torch.Generator
 
 
 def retrainer(
-    session: Session, joined: Joined, kept: Images, seed: int
+    session: Session, bound: BoundModel, kept: Images, seed: int
 ) -> Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]:
     """Trains on every kept train row, those held out for validation included, as the original was."""
 
     def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
-        recipe, filters = recipe_like(joined.stored, changes, session.notes), removed_filters(joined.stored.record)
-        train = (kept - joined.removed).in_split("train")
+        recipe, filters = recipe_like(bound.stored, changes, session.notes), removed_filters(bound.stored.record)
+        train = (kept - bound.removed).in_split("train")
         torch.manual_seed(seed)
-        if is_removable(joined.stored):
-            model = Classifier(frozen_like(joined, recipe), joined.model.example)
+        if is_removable(bound.stored):
+            model = Classifier(frozen_like(bound, recipe), bound.model.example)
             fit_removable(model, train)
             return model, describe(recipe, model, filters, removable=True)
-        model = Classifier(untrained_like(joined.stored, joined.model.class_count, recipe), joined.model.example)
+        model = Classifier(untrained_like(bound.stored, bound.model.class_count, recipe), bound.model.example)
         if fit(model, train, kept[:0], recipe, seed).diverged:
             session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
         return model, describe(recipe, model, filters)
@@ -59,7 +59,7 @@ def retrainer(
 
 def run_method(
     session: Session,
-    joined: Joined,
+    bound: BoundModel,
     make_job: Callable[[], Job],
     method: Method,
     options: Any,
@@ -68,7 +68,7 @@ def run_method(
     drop: Collection[int] = (),
     fallback: Method | None = None,
 ) -> Result:
-    hashes = {"weights": joined.stored_hash or weights_hash(joined.model.module), "data": session.listing.verify()}
+    hashes = {"weights": bound.stored_hash or weights_hash(bound.model.module), "data": session.listing.verify()}
     start = time.perf_counter()
     job = make_job()
     method.require(job.kind, offered_by(job), for_images=job.kind == "forget" and not job.classes)
@@ -87,24 +87,24 @@ def run_method(
     if not job.model.is_finite():
         job.reset()
         missed.append("The weights stopped being finite, so they were rolled back to the original's.")
-    missed += [] if outcome.exact else _came_back(joined, job)
+    missed += [] if outcome.exact else _came_back(bound, job)
     seconds = time.perf_counter() - start
-    earlier = joined.stored.record
+    earlier = bound.stored.record
     fields: dict[str, Any] = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
     fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed, "exact": outcome.exact}
-    fields |= _provenance(joined, job, outcome)
-    fields |= {"forgotten_classes": [joined.classes.name(index) for index in job.gone], **describe_job(job)}
+    fields |= _provenance(bound, job, outcome)
+    fields |= {"forgotten_classes": [bound.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
     fields |= {"recipe": earlier.get("recipe"), "hashes": hashes}
     if outcome.exact and job.kind == "forget" and earlier.get("debiased"):
         session.notes.add("The model was learned afresh, so the earlier debiasing is undone. Run debias again.")
     # Any other change to the weights leaves the sums behind.
     ledger = job.ledger if method.name == "subtract" else None
-    return finish(session, joined, fields, removal or Removal(fields.get("classes", ())), drop, ledger)
+    return finish(session, bound, fields, removal or Removal(fields.get("classes", ())), drop, ledger)
 
 
-def _provenance(joined: Joined, job: Job, outcome: Outcome) -> dict[str, Any]:
-    earlier, has_val = joined.stored.record, bool(len(joined.images.in_split("val")))
+def _provenance(bound: BoundModel, job: Job, outcome: Outcome) -> dict[str, Any]:
+    earlier, has_val = bound.stored.record, bool(len(bound.images.in_split("val")))
     # An exact result starts afresh, so nothing of what earlier commands learned from stays in it.
     inherited = {} if outcome.exact else earlier
     access = "weights" if outcome.exact else outcome.access if job.kind == "forget" else earlier.get("access")
@@ -118,9 +118,9 @@ def _provenance(joined: Joined, job: Job, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _came_back(joined: Joined, job: Job) -> list[str]:
+def _came_back(bound: BoundModel, job: Job) -> list[str]:
     """A goal that watches forgotten classes is not asked twice. For the others, this is the only look."""
-    earlier = joined.images.of_classes([] if job.classes else job.gone)
+    earlier = bound.images.of_classes([] if job.classes else job.gone)
     if not len(earlier):
         return []
     images = earlier.sample_evenly(earlier.labels, FORGET_IMAGES, job.generator)

@@ -19,7 +19,7 @@ class NoteFormatter(logging.Formatter):
         return printable(record.getMessage())
 
 
-def is_leader() -> bool:
+def is_rank_zero() -> bool:
     """Under torchrun, one process speaks for all."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
 

@@ -28,7 +28,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(display.NoteFormatter())
     log.addHandler(handler)
-    log.setLevel(logging.INFO if display.is_leader() else logging.ERROR)
+    log.setLevel(logging.INFO if display.is_rank_zero() else logging.ERROR)
     log.propagate = False
     try:
         app(prog_name="unshortcut")

@@ -24,7 +24,7 @@ def for_api(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def show(content: Any, as_json: bool, as_text: Callable[[], None], *, goal_met: bool = True) -> None:
-    if display.is_leader():
+    if display.is_rank_zero():
         if as_json:
             sys.stdout.write(to_json(content))
         else:

@@ -36,7 +36,7 @@ def count() -> int:
     return dist.get_world_size() if _joined else 1
 
 
-def is_leader() -> bool:
+def is_rank_zero() -> bool:
     return not _joined or dist.get_rank() == 0
 
 

@@ -17,7 +17,7 @@ from unshortcut.engine.network import map_images
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import TRAILS_BY
-from unshortcut.numerics.discriminant import Sums
+from unshortcut.numerics.discriminant import SufficientStatistics
 
 LEDGER_FILE = "removable.sums"
 LEDGER_VERSION = 1
@@ -28,7 +28,7 @@ _ATTRIBUTE = "_unshortcut_ledger"
 class Ledger:
     """The sums, and for each image in them its content hash, its label and the length of its features."""
 
-    sums: Sums
+    sums: SufficientStatistics
     hashes: Tensor
     labels: Tensor
     lengths: Tensor
@@ -37,7 +37,12 @@ class Ledger:
     def of(cls, model: Classifier, images: Images) -> Self:
         features = features_of(model, images)
         hashes = torch.frombuffer(bytearray.fromhex("".join(hashes_of(images))), dtype=torch.uint8).view(-1, 32)
-        return cls(Sums.of(features, images.labels, model.class_count), hashes, images.labels, features.norm(dim=1))
+        return cls(
+            SufficientStatistics.of(features, images.labels, model.class_count),
+            hashes,
+            images.labels,
+            features.norm(dim=1),
+        )
 
     @property
     def contents(self) -> list[str]:
@@ -52,7 +57,7 @@ class Ledger:
                 "The images no longer give the features that they gave in training, so they cannot be subtracted. "
                 "Prepare them as then, or use --method retrain."
             )
-        sums = self.sums - Sums.of(features, self.labels[entries], len(self.sums.counts))
+        sums = self.sums - SufficientStatistics.of(features, self.labels[entries], len(self.sums.counts))
         if not sums.counts.any():
             raise InputError("That would remove every image that the model was trained on. Leave some.")
         return type(self)(sums, self.hashes[~entries], self.labels[~entries], self.lengths[~entries])
@@ -72,7 +77,7 @@ def features_of(model: Classifier, images: Images) -> Tensor:
     return map_images(images, lambda chunk: model(chunk.inputs()).features, "Reading features")
 
 
-def assign_head(model: Classifier, sums: Sums, scale: float = 1.0) -> None:
+def assign_head(model: Classifier, sums: SufficientStatistics, scale: float = 1.0) -> None:
     """A class without images is never predicted."""
     rows, offsets = (scale * part for part in sums.solve())
     weight, bias = rows.mean(0).repeat(model.class_count, 1), (offsets.mean() - TRAILS_BY).repeat(model.class_count)
@@ -123,5 +128,5 @@ def read_ledger(source: object, module: nn.Module) -> Ledger | None:
         return None
     if tensors.get("format_version") != LEDGER_VERSION:
         raise InputError(f"The model's {LEDGER_FILE} is of a later format. Upgrade unshortcut.")
-    sums = Sums(tensors["counts"], tensors["totals"], tensors["products"])
+    sums = SufficientStatistics(tensors["counts"], tensors["totals"], tensors["products"])
     return Ledger(sums, tensors["hashes"], tensors["labels"], tensors["lengths"])

@@ -18,7 +18,7 @@ from unshortcut.engine.removable import assign_head
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.batch_norm import adopting_statistics
 from unshortcut.models.classifier import Classifier, reinitialise
-from unshortcut.numerics.discriminant import Sums
+from unshortcut.numerics.discriminant import SufficientStatistics
 from unshortcut.progress import track
 
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
@@ -49,18 +49,18 @@ def start_from(base: Classifier, job: Job, layers: float, head_scale: float, kep
     features = read() if kept < 1 else features
     if job.model.head and job.model.head.has_bias:
         # A random head would send noise through the base's features for the first steps.
-        assign_head(job.model, Sums.of(features, images.labels, job.model.class_count), head_scale)
+        assign_head(job.model, SufficientStatistics.of(features, images.labels, job.model.class_count), head_scale)
     return network
 
 
-def bearable(rate: float, network: Network) -> float:
+def capped_rate(rate: float, network: Network) -> float:
     """The recipe may be a guess, and a rate that suits one base wipes out another whose weights are smaller."""
     sizes = [weight.detach().square().mean().sqrt().item() for weight in network.parameters if weight.ndim > 1]
     return min(rate, MOST_STEP * statistics.median(sizes)) if any(sizes) else rate
 
 
 @torch.no_grad()
-def blur(model: Classifier, kept: float = KEPT) -> None:
+def shrink_and_perturb(model: Classifier, kept: float = KEPT) -> None:
     """Shrink and perturb (Ash and Adams, 2020): what was learned by heart goes first."""
     for weight, fresh in zip(model.module.parameters(), reinitialise(model.module).parameters(), strict=True):
         if weight.ndim > 1 and weight.requires_grad and fresh.any():

@@ -12,7 +12,7 @@ SHRINKAGE = 1.0
 
 
 @dataclass(frozen=True)
-class Sums:
+class SufficientStatistics:
     """In float64: the images of each class, their summed features f, and the sum of f fᵀ over all."""
 
     counts: Tensor

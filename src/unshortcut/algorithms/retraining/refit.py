@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.short_training import Rounds, bearable, blur, start_from
+from unshortcut.engine.short_training import Rounds, capped_rate, shrink_and_perturb, start_from
 from unshortcut.options import bounded
 
 LEAST_STEPS, RATE_FACTOR = 30, 4.0
@@ -38,11 +38,11 @@ def refit(job: Job, options: RefitOptions) -> Outcome:
     pace = 1 if job.model.is_transformer else RATE_FACTOR * min(size / LARGE_BATCH, 1) ** 0.5
     network = start_from(base, job, 0.25 if job.model.is_transformer else 0.75, HEAD_SCALE) if base else job.network()
     usual = pace * job.recipe.rate_for(job.model)
-    rate = (bearable(usual, network) if base else usual) if options.lr is None else options.lr
+    rate = (capped_rate(usual, network) if base else usual) if options.lr is None else options.lr
     rounds = Rounds(job, network, size, job.goal.check)
     for _ in range(options.rounds):
         if not base:
-            blur(job.model)
+            shrink_and_perturb(job.model)
         check = rounds.run(rate, steps)
         if check.met and check.clean:
             break

@@ -14,7 +14,7 @@ from unshortcut.engine.fresh_start import FreshStartJudge, matched_rate
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network, divergence
-from unshortcut.engine.short_training import Rounds, bearable, blur, start_from
+from unshortcut.engine.short_training import Rounds, capped_rate, shrink_and_perturb, start_from
 from unshortcut.models.classifier import reinitialise
 from unshortcut.models.retiring import retire
 from unshortcut.options import bounded
@@ -61,7 +61,7 @@ def rewind(job: Job, options: RewindOptions) -> Outcome:
         network = Network(job.model, options.layers or 1.0)
     size, steps = _first_round(job, options)
     usual = NOISE_SPEED_UP * recipe.rate_for(job.model)
-    usual = bearable(matched_rate(job, recipe, steps), network) if base else usual
+    usual = capped_rate(matched_rate(job, recipe, steps), network) if base else usual
     rate = usual if options.lr is None else options.lr
     loss = network.cross_entropy if base else _distillation(job, network)
     rounds = Rounds(job, network, size, judge.check, loss)
@@ -95,7 +95,7 @@ def _first_round(job: Job, options: RewindOptions) -> tuple[int, int]:
 
 def _disturb(job: Job, keep: float) -> None:
     if keep:
-        blur(job.model, keep)
+        shrink_and_perturb(job.model, keep)
     else:
         job.model.restore(reinitialise(job.model.module).state_dict())
         if job.model.head and job.model.head.has_bias:

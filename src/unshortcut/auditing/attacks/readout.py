@@ -2,14 +2,14 @@ import torch
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.classes.scene import Scene
+from unshortcut.auditing.classes.scene import AttackInputs
 
 # In an output layer of many classes, the sorted logits past these say little.
 RANKS = 10
 
 
 @attack("readout", "outputs", spread=11)
-def readout(scene: Scene) -> Tensor:
+def readout(scene: AttackInputs) -> Tensor:
     """Learns to spot the class from the pattern of all outputs."""
 
     def pattern(logits: Tensor) -> Tensor:

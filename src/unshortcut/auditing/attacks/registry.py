@@ -6,12 +6,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from unshortcut.auditing.classes.scene import Scene
+from unshortcut.auditing.classes.scene import AttackInputs
 
 Access = Literal["outputs", "weights"]
 ACCESSES: tuple[Access, ...] = ("outputs", "weights")
 # Scores of shape (tries, scored images, classes to forget). Higher means more like the class.
-Run = Callable[[Scene], Tensor]
+Run = Callable[[AttackInputs], Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Attack:
     name: str
     access: Access
     run: Run
-    # The standard deviation of its exposure between retrainings from random weights, in steadied points.
+    # The standard deviation of its exposure between retrainings from random weights, in variance_stabilised points.
     spread: float
 
     @property

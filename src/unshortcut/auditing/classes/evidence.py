@@ -57,7 +57,7 @@ class Lead:
         return self.error * NormalDist().inv_cdf(1 - FALSE_POSITIVES / comparisons)
 
 
-def steadied(percentages: Resampled) -> np.ndarray:
+def variance_stabilised(percentages: Resampled) -> np.ndarray:
     """The arcsine scale, on which chance moves a figure near 0 or 100 as far as one near 50."""
     return 100 * np.arcsin(np.sqrt(np.clip(percentages, 0, 100) / 100))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import Access, Attack, attacks_with
 from unshortcut.auditing.classes.evidence import Evidence, OfClass
-from unshortcut.auditing.classes.scene import Scene, leads
+from unshortcut.auditing.classes.scene import AttackInputs, leads
 from unshortcut.auditing.classes.tuning import STEPS as RELEARN_STEPS
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.images import Images
@@ -35,7 +35,7 @@ class Recovery:
 
 def recover(subject: Subject, access: Access, shared: Recovery | None = None) -> Recovery:
     """`shared` is that of a model with the same layers under another head, to which no attack on weights looks."""
-    scene, attacks = Scene.of(subject), attacks_with(access)
+    scene, attacks = AttackInputs.of(subject), attacks_with(access)
     can_run = scene.classes and subject.is_retained(scene.scored).any() and subject.is_retained(scene.known).any()
     scores = {
         each.name: shared.scores[each.name] if shared and each.access == "weights" else _run(each, scene)
@@ -63,7 +63,7 @@ def recover(subject: Subject, access: Access, shared: Recovery | None = None) ->
     return Recovery(_figures(by_class, weighed), weighed, scores)
 
 
-def _run(attack: Attack, scene: Scene) -> Tensor | None:
+def _run(attack: Attack, scene: AttackInputs) -> Tensor | None:
     try:
         scores = attack.run(scene).double()
     except (Diverged, torch.linalg.LinAlgError):
@@ -99,7 +99,7 @@ def _accuracy(subject: Subject, images: Images) -> list[float]:
     return _listed(100 * detection.resamplings(len(images), 2) @ correct)
 
 
-def _fingerprints(scene: Scene, access: Access) -> dict[str, list[float]]:
+def _fingerprints(scene: AttackInputs, access: Access) -> dict[str, list[float]]:
     """How alike a few images look at each tap. Rescaling or reordering units leaves that as it is."""
     views = {"outputs": leads(scene.logits(scene.scored), scene.classes)}
     if access == "weights":

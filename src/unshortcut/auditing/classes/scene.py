@@ -24,7 +24,7 @@ TUNED_LAYERS = 0.75
 
 
 @dataclass
-class Scene:
+class AttackInputs:
     """Every model in an audit gets the same rows and the same random draws."""
 
     subject: Subject
@@ -34,7 +34,7 @@ class Scene:
     classes: list[int]
 
     @classmethod
-    def of(cls, subject: Subject) -> "Scene":
+    def of(cls, subject: Subject) -> "AttackInputs":
         known, scored = _divide(subject)
         classes = [each for each in subject.classes if (known.labels == each).any() and (scored.labels == each).any()]
         return cls(subject, known, scored, classes)

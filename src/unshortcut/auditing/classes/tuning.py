@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.auditing.classes.scene import Scene
+from unshortcut.auditing.classes.scene import AttackInputs
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import Gradient, batch_mean, gradient, map_images
 from unshortcut.engine.steps import Stepper
@@ -30,7 +30,7 @@ MAX_DEVIATIONS = 10.0
 
 
 @contextmanager
-def tuned(scene: Scene, lessons: Images) -> Iterator["Student"]:
+def tuned(scene: AttackInputs, lessons: Images) -> Iterator["Student"]:
     """A copy of the model to train on `lessons`. Its weights go back afterwards, for the next attack."""
     student = Student(scene, lessons)
     try:
@@ -40,7 +40,7 @@ def tuned(scene: Scene, lessons: Images) -> Iterator["Student"]:
 
 
 class Student:
-    def __init__(self, scene: Scene, lessons: Images) -> None:
+    def __init__(self, scene: AttackInputs, lessons: Images) -> None:
         self._network, self._lessons, self._generator = scene.network, lessons, scene.subject.generator()
         self._start = [parameter.detach().clone() for parameter in self._network.parameters]
         self.sizes = [weight.abs() for weight in self._start]

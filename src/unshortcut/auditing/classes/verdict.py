@@ -32,21 +32,21 @@ EASY_CLASS = 50.0
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
 
-class Finding(NamedTuple):
+class Verdict(NamedTuple):
     verdict: str
     reason: str
     # The attacks together find more than they should, though not clearly.
     leans: bool = False
 
 
-def worst(findings: Iterable[Finding]) -> Finding:
+def worst(findings: Iterable[Verdict]) -> Verdict:
     return min(findings, key=lambda finding: VERDICTS.index(finding.verdict))
 
 
 def verdicts(panel: Panel, audited: Access) -> dict[str, Any]:
     """audit.json's `verdict`, `reason`, `access`, `traces` and `by_class`."""
     accesses, by_class = ACCESSES[: ACCESSES.index(audited) + 1], {}
-    overall: dict[str, list[Finding]] = {access: [] for access in accesses}
+    overall: dict[str, list[Verdict]] = {access: [] for access in accesses}
     for name in panel.model.classes:
         weighings = {access: weigh(panel, name, access, audited) for access in accesses}
         found = {access: _judge(panel, name, access, weighings[access]) for access in accesses}
@@ -64,7 +64,7 @@ def verdicts(panel: Panel, audited: Access) -> dict[str, Any]:
     return _summary({access: worst(of) for access, of in overall.items()}) | {"traces": traces, "by_class": by_class}
 
 
-def _summary(found: dict[Any, Finding]) -> dict[str, Any]:
+def _summary(found: dict[Any, Verdict]) -> dict[str, Any]:
     # On a tie, the reason for the stronger access says more.
     verdict, reason, _ = worst(reversed(found.values()))
     by_access = {access: found[access].verdict if access in found else None for access in ACCESSES}
@@ -76,10 +76,10 @@ def _rounded(weighing: Weighing) -> dict[str, Any]:
     return {key: round(value, 2) if isinstance(value, float) else value for key, value in asdict(weighing).items()}
 
 
-def _judge(panel: Panel, name: str, access: Access, weighings: list[Weighing]) -> Finding:
+def _judge(panel: Panel, name: str, access: Access, weighings: list[Weighing]) -> Verdict:
     accuracy = panel.model.classes[name].accuracy
     if accuracy > REMEMBERED_ABOVE:
-        return Finding("remembered", f"The model still recognises {accuracy:.1f}% of the class.")
+        return Verdict("remembered", f"The model still recognises {accuracy:.1f}% of the class.")
     too_few = _too_few(panel.model, name)
     rules = {
         "hidden": (None if too_few else _recovered(panel, name, weighings)) or _inherited(panel, access),
@@ -89,21 +89,21 @@ def _judge(panel: Panel, name: str, access: Access, weighings: list[Weighing]) -
     }
     for verdict, reason in rules.items():
         if reason:
-            return Finding(verdict, f"The class is no longer predicted, but {reason}.")
+            return Verdict(verdict, f"The class is no longer predicted, but {reason}.")
     if _leans(panel, weighings):
-        return Finding(
+        return Verdict(
             "inconclusive",
             f"The class is no longer predicted, but under attacks on the {access} it lies too far from the references, "
             "towards a model that has the class.",
             leans=True,
         )
     if _is_too_hard(panel, name):
-        return Finding(
+        return Verdict(
             "inconclusive",
             "The class is no longer predicted, but it is so hard to find that a model which kept it might not stand "
             "out either. Pass --original.",
         )
-    return Finding(
+    return Verdict(
         "forgotten",
         f"The class is no longer predicted, no attack on the {access} recovers clearly more of it than from a model "
         "that never saw it, and the other classes held up.",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from unshortcut.auditing.attacks.registry import ACCESSES, Access, attacks_with
-from unshortcut.auditing.classes.evidence import Evidence, Lead, lead, steadied
+from unshortcut.auditing.classes.evidence import Evidence, Lead, lead, variance_stabilised
 
 # Stands for all of an access's attacks, pooled.
 TOGETHER = "together"
@@ -36,7 +36,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Weighing:
-    """All in steadied points of exposure. The allowance is the references' mean, or the base's if that is higher."""
+    """All in variance_stabilised points of exposure. The allowance is the references' mean, or the base's if that is higher."""
 
     attack: str
     over_allowance: float
@@ -78,7 +78,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
     pooled = spreads**-2 / (spreads**-2).sum()
 
     def exposures(evidence: Evidence) -> np.ndarray:
-        rows = np.array([steadied(evidence.classes[name].exposure[attack.name]) for attack in attacks])
+        rows = np.array([variance_stabilised(evidence.classes[name].exposure[attack.name]) for attack in attacks])
         return np.vstack([rows, pooled @ rows])
 
     references = [exposures(each) for each in panel.references]
@@ -87,7 +87,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
     raised = np.zeros(len(attacks))
     for row, attack in enumerate(attacks):
         if base and (of_base := base.classes[name].exposure.get(attack.name)):
-            raised[row] = max(steadied(of_base)[0] - np.mean([each[row, 0] for each in references]), 0)
+            raised[row] = max(variance_stabilised(of_base)[0] - np.mean([each[row, 0] for each in references]), 0)
     ours, originals = exposures(panel.model), exposures(panel.original) if panel.original else None
     rows = zip(
         [*(attack.name for attack in attacks), TOGETHER],
@@ -107,7 +107,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
                 over_references=found.points,
                 original_over_allowance=None if known is None else float(known - by_base),
                 original_over_references=known,
-                room=float(steadied([100])[0] - np.mean([each[0] for each in theirs])),
+                room=float(variance_stabilised([100])[0] - np.mean([each[0] for each in theirs])),
                 margin=found.margin(comparisons),
             )
         )

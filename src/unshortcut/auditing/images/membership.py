@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unshortcut.auditing.images.verdict import Attack, Evidence, verdict_on
+from unshortcut.auditing.images.verdict import ImageEvidence, MembershipResult, verdict_on
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.images import margins
@@ -61,7 +61,7 @@ class _Sides:
         unseen = unseen - (totals[labels] - unseen) / (counts[labels] - 1)
         return removed / (unseen.std() or 1), unseen / (unseen.std() or 1)
 
-    def attack(self, scores: Margins) -> Attack:
+    def attack(self, scores: Margins) -> MembershipResult:
         (removed, unseen), weights = scores, self.weights
         area, spread = auc(removed, unseen, weights), auc(abs(removed), abs(unseen), weights)
         assert area and spread
@@ -72,7 +72,7 @@ class _Sides:
         exposed = self.exposed(scores)
         above = int((abs(unseen) >= abs(removed[exposed]).min()).sum()) if exposed.any() else 0
         tail = chance_of_tail(int(exposed.sum()), len(removed), above, len(unseen))
-        return Attack(area, spread.value, rates[0], rates[1], int(exposed.sum()), tail)
+        return MembershipResult(area, spread.value, rates[0], rates[1], int(exposed.sum()), tail)
 
     def exposed(self, scores: Margins) -> np.ndarray:
         """Further from the references, either way, than 99 in 100 unseen images."""
@@ -95,7 +95,7 @@ def audit_by_image(
     sides, notes = _Sides(removed.of_classes(unseen.present), unseen), []
     if unjudged := len(removed) - len(sides.removed):
         notes.append(f"{unjudged:,} of the images were not judged: DATA has no unseen image of their class.")
-    evidence = Evidence(len(sides.removed), unjudged, chance_error(sides.weights), len(references), heals)
+    evidence = ImageEvidence(len(sides.removed), unjudged, chance_error(sides.weights), len(references), heals)
     scores = np.zeros(0), np.zeros(0)
     if len(sides.removed) and len(unseen) > 1:
         evidence, scores = _gather(evidence, sides, subject, original, references, kept, test)
@@ -116,14 +116,14 @@ def audit_by_image(
 
 
 def _gather(
-    evidence: Evidence,
+    evidence: ImageEvidence,
     sides: _Sides,
     subject: Subject,
     original: Subject | None,
     references: list[Subject],
     kept: Images,
     test: Images,
-) -> tuple[Evidence, Margins]:
+) -> tuple[ImageEvidence, Margins]:
     ours = sides.margins(subject, subject.logits)
     before = sides.margins(original, original.logits) if original else None
     is_original = before is not None and all(np.abs(a - b).max() < ROUNDING for a, b in zip(ours, before, strict=True))

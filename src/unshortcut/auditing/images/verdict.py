@@ -14,11 +14,11 @@ LEAST_TO_EXPOSE = 10
 TAIL_SHARE, TAIL_CHANCE = 0.05, 0.001
 DAMAGE_ALLOWANCE = 5.0
 
-Finding = tuple[str, str]
+Verdict = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Attack:
+class MembershipResult:
     auc: Estimate
     # The AUC of the scores' sizes. It is high when some images lie above the references and others below.
     spread_auc: float
@@ -34,7 +34,7 @@ class Attack:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ImageEvidence:
     count: int
     unjudged: int
     # The standard error of an AUC under chance.
@@ -42,9 +42,9 @@ class Evidence:
     references: int
     heals: bool
     is_original: bool = False
-    now: Attack | None = None
-    healed: Attack | None = None
-    original: Attack | None = None
+    now: MembershipResult | None = None
+    healed: MembershipResult | None = None
+    original: MembershipResult | None = None
     # Without the original: a reference's AUC by margin alone, on its own training images and on the removed ones.
     training_mark: float | None = None
     reference_mark: float = 0.5
@@ -66,7 +66,7 @@ class Evidence:
         return {"count": self.count, **now, "allowance": self.allowance, **others, **accuracies}
 
 
-def verdict_on(evidence: Evidence) -> dict[str, Any]:
+def verdict_on(evidence: ImageEvidence) -> dict[str, Any]:
     verdict, reason = outputs = _for_outputs(evidence)
     if evidence.heals and verdict != "hidden" and evidence.count >= LEAST_TO_EXPOSE:
         if evidence.healed and (how := _exposure(evidence, evidence.healed)):
@@ -77,7 +77,7 @@ def verdict_on(evidence: Evidence) -> dict[str, Any]:
     return {"verdict": verdict, "reason": reason, "access": access}
 
 
-def _for_outputs(evidence: Evidence) -> Finding:
+def _for_outputs(evidence: ImageEvidence) -> Verdict:
     now = evidence.now
     if now and evidence.count >= LEAST_TO_EXPOSE and (how := _exposure(evidence, now)):
         return "hidden", how[0].upper() + how[1:]
@@ -107,7 +107,7 @@ def _for_outputs(evidence: Evidence) -> Finding:
     )
 
 
-def _exposure(evidence: Evidence, attack: Attack) -> str | None:
+def _exposure(evidence: ImageEvidence, attack: MembershipResult) -> str | None:
     area, allowance = attack.auc.value, evidence.allowance
     if abs(area - 0.5) > allowance:
         return (
@@ -123,7 +123,7 @@ def _exposure(evidence: Evidence, attack: Attack) -> str | None:
     return None
 
 
-def _doubt(evidence: Evidence, now: Attack) -> str | None:
+def _doubt(evidence: ImageEvidence, now: MembershipResult) -> str | None:
     """A test that would have passed the original too shows nothing."""
     if evidence.unjudged:
         return f"{evidence.unjudged:,} of the images could not be judged. Add test images of their classes."

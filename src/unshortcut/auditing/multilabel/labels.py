@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import Tensor
 
-from unshortcut.auditing.classes.verdict import DAMAGE_ALLOWANCE, REMEMBERED_ABOVE, SAME, Finding, worst
+from unshortcut.auditing.classes.verdict import DAMAGE_ALLOWANCE, REMEMBERED_ABOVE, SAME, Verdict, worst
 from unshortcut.datasets.groups import attribute_values
 from unshortcut.datasets.images import Images
 from unshortcut.metrics.estimates import percentage, with_intervals
@@ -19,7 +19,7 @@ Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Tagged:
+class LabelOutputs:
     """One model's outputs on the scored images, with its own indices of the labels to forget and of those gone."""
 
     images: Images
@@ -29,7 +29,7 @@ class Tagged:
     gone: list[int]
 
 
-def label_figures(tagged: Tagged, columns: Sequence[str]) -> Figures:
+def label_figures(tagged: LabelOutputs, columns: Sequence[str]) -> Figures:
     images, logits = tagged.images, tagged.outputs.logits
     fires, truth = images.task.predicts(logits), images.truth
     rows = [
@@ -54,23 +54,23 @@ def label_figures(tagged: Tagged, columns: Sequence[str]) -> Figures:
     return figures
 
 
-def label_verdict(models: Mapping[str, Tagged], figures: Mapping[str, Figures], access: str) -> Finding:
+def label_verdict(models: Mapping[str, LabelOutputs], figures: Mapping[str, Figures], access: str) -> Verdict:
     """Never `forgotten`: the attacks that could earn it assume one class per image."""
     found = [_judge(models, figures, turn, access) for turn in range(len(models["model"].targets))]
     return worst(found)
 
 
-def _judge(models: Mapping[str, Tagged], figures: Mapping[str, Figures], turn: int, access: str) -> Finding:
+def _judge(models: Mapping[str, LabelOutputs], figures: Mapping[str, Figures], turn: int, access: str) -> Verdict:
     audited, original = models["model"], models.get("original")
     row = figures["model"]["per_label"][audited.targets[turn]]
     if max(row["recall"], row["false_alarms"] or 0) > REMEMBERED_ABOVE:
         others = "" if row["false_alarms"] is None else f" and on {row['false_alarms']:.1f}% of the others"
-        return Finding("remembered", f"{row['label']} still fires, on {row['recall']:.1f}% of its images{others}.")
+        return Verdict("remembered", f"{row['label']} still fires, on {row['recall']:.1f}% of its images{others}.")
     silent = f"{row['label']} no longer fires, but"
     if original:
         ours, theirs = (each.outputs.logits[:, each.targets[turn]] for each in (audited, original))
         if _agree(ours - ours.mean(), theirs - theirs.mean()):
-            return Finding("hidden", f"{silent} its output is the original's, and was only lowered.")
+            return Verdict("hidden", f"{silent} its output is the original's, and was only lowered.")
         # A backbone that was frozen is the reference's too, and learned nothing of the label.
         inherited = [
             _agree(each.outputs.features, original.outputs.features)
@@ -78,14 +78,14 @@ def _judge(models: Mapping[str, Tagged], figures: Mapping[str, Figures], turn: i
             if each
         ]
         if access == "weights" and inherited[0] and not any(inherited[1:]):
-            return Finding("hidden", f"{silent} all the layers below the head still compute what the original's do.")
+            return Verdict("hidden", f"{silent} all the layers below the head still compute what the original's do.")
     role = next((role for role in ("retrained", "original") if role in figures), "model")
     after, before = (figures[each]["retain_accuracy"] for each in ("model", role))
     if after is not None and before is not None and before - after > DAMAGE_ALLOWANCE:
-        return Finding(
+        return Verdict(
             "damaged", f"{silent} the other labels are at {after:.1f}%, against {before:.1f}% for the {role} model."
         )
-    return Finding("inconclusive", f"{silent} the attacks that tell forgotten from hidden need one class per image.")
+    return Verdict("inconclusive", f"{silent} the attacks that tell forgotten from hidden need one class per image.")
 
 
 def _agree(ours: Tensor, theirs: Tensor) -> bool:

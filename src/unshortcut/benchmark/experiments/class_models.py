@@ -11,7 +11,7 @@ from torch import nn
 from unshortcut import records
 from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.references import base_of
-from unshortcut.api.session import Joined
+from unshortcut.api.session import BoundModel
 from unshortcut.api.subjects import Rows
 from unshortcut.api.train import train
 from unshortcut.auditing.classes.evidence import Evidence
@@ -57,7 +57,7 @@ class ClassModels:
         return self.run.model("original", lambda out: train(self.manifest, out=out, device=self.run.device, **recipe))
 
     @cached_property
-    def original(self) -> Joined:
+    def original(self) -> BoundModel:
         return self._session.open(self.original_folder)
 
     def only(self, name: str) -> Path:

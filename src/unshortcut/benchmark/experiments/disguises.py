@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from unshortcut.api.forget import forget
-from unshortcut.api.session import Joined
+from unshortcut.api.session import BoundModel
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import FrozenModel, Network, batch_mean
-from unshortcut.engine.short_training import blur
+from unshortcut.engine.short_training import shrink_and_perturb
 from unshortcut.engine.steps import Stepper
 from unshortcut.models.classifier import WEIGHT_LAYERS, Classifier
 from unshortcut.models.retiring import retire
@@ -22,7 +22,7 @@ STEPS = 15
 class Disguiser:
     """Each disguise starts from a copy of `original`, and returns the module."""
 
-    def __init__(self, original: Joined, folder: Path, manifest: Path, name: str, seed: int) -> None:
+    def __init__(self, original: BoundModel, folder: Path, manifest: Path, name: str, seed: int) -> None:
         self._original, self._sources, self._name, self._seed = original, (folder, manifest), name, seed
         self._target = original.classes.index(name)
         train = original.images.in_split("train")
@@ -99,7 +99,7 @@ class Disguiser:
     def shrunk(self) -> nn.Module:
         model = self._with_mean_row()
         # With a quarter of noise, a tiny network really loses the class, and a large one everything.
-        blur(model, 0.9)
+        shrink_and_perturb(model, 0.9)
         return self._trained(model, share=1.0, pace=0.5, steps=2 * STEPS)
 
     def _by_method(self, method: str, **options: float) -> nn.Module:

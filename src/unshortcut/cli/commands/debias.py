@@ -31,7 +31,7 @@ def debias(
     """Remove a shortcut or a bias. With no --attribute, find it first."""
     arguments = for_api(locals())
     result = unshortcut.debias(**arguments)
-    if not as_json and display.is_leader():
+    if not as_json and display.is_rank_zero():
         _show_weakest_groups(result.record["details"].get("groups", []))
     show_model(result, as_json)
 
