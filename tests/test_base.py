@@ -9,9 +9,9 @@ from tiny import ARCHITECTURES, transformer
 from torch import nn
 
 from unshortcut import InputError
+from unshortcut.caveats import Notes
 from unshortcut.models.base import find_base
 from unshortcut.models.stored import Format, StoredModel
-from unshortcut.progress import Notes
 
 
 def descendant(base):

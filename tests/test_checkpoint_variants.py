@@ -13,8 +13,8 @@ from torchvision import models
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.caveats import Notes
 from unshortcut.models.loading import ModelHints, load_model
-from unshortcut.progress import Notes
 
 INPUTS = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

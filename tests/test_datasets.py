@@ -13,9 +13,9 @@ from torchvision.datasets import ImageFolder
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.caveats import Notes
 from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.datasets.readers.torch_datasets import list_datasets
-from unshortcut.progress import Notes
 
 COLOURS = {"blue": (0, 0, 255), "green": (0, 255, 0), "red": (255, 0, 0)}
 IMAGE = torch.zeros(2)

@@ -10,12 +10,12 @@ from torch.utils.data import TensorDataset
 import unshortcut
 from unshortcut import InputError
 from unshortcut.algorithms.debias.afr import error_weights
+from unshortcut.caveats import Notes
 from unshortcut.datasets.groups import deal, group_ids, hold_out
 from unshortcut.discovery.for_debias import cues_behind
 from unshortcut.discovery.scene import Scene
 from unshortcut.engine.goals.groups import GroupGoal
 from unshortcut.models.classifier import Classifier
-from unshortcut.progress import Notes
 
 
 def two_cues(count, agreement, seed):

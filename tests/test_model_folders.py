@@ -17,10 +17,10 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.caveats import Notes
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.formats.image_processors import imitate
 from unshortcut.models.loading import ModelHints, load_model
-from unshortcut.progress import Notes
 
 DATA = patterns(8, 0)
 INPUTS = DATA.tensors[0][::7]

@@ -19,9 +19,9 @@ from torch import nn
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.caveats import Notes
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.models.loading import ModelHints, load_model
-from unshortcut.progress import Notes
 
 INPUTS = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

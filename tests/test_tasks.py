@@ -15,9 +15,9 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.caveats import Notes
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.loading import ModelHints, load_model
-from unshortcut.progress import Notes
 from unshortcut.tasks import MULTI_LABEL, SINGLE_LABEL
 
 

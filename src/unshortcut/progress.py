@@ -1,4 +1,4 @@
-"""Progress bars and notes, both on standard error."""
+"""Progress bars and the logger, both on standard error."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -32,12 +32,3 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
         _bars.remove_task(task)
         if not _bars.tasks:
             _bars.stop()
-
-
-class Notes(list[str]):
-    """What was assumed or could not be checked: told to the user at once, and kept for the record."""
-
-    def add(self, note: str) -> None:
-        if note not in self:
-            self.append(note)
-            log.warning(note)

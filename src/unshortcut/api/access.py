@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from unshortcut.api.session import BoundModel
 from unshortcut.api.tasks import task_default
+from unshortcut.caveats import Notes
 from unshortcut.engine.goals.goal import Check
 from unshortcut.errors import InputError, unknown
-from unshortcut.progress import Notes
 
 ACCESSES = ("outputs", "weights")
 FOR_WEIGHTS, FOR_OUTPUTS, WITHOUT_HEAD = "rewind", "anchored", "delete"

@@ -150,7 +150,7 @@ def audit(
         session.notes.add(caveat)
     checked = [each.checked(result) for each in requirements]
     result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
-    result |= {"commands": commands, "notes": list(session.notes), "seed": seed, "device": str(session.device)}
+    result |= {"commands": commands, **session.notes.described, "seed": seed, "device": str(session.device)}
     hashed = bound | {_reference_name(turn): each for turn, each in enumerate(references)}
     weights = {role: referencing.hash_of(each) for role, each in hashed.items()}
     result |= {"hashes": {"data": data_hash, "weights": weights}, "versions": library_versions()}

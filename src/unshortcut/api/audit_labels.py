@@ -47,7 +47,7 @@ def audit_labels(
     result = {"format_version": records.FORMAT_VERSION, "task": audited.images.task.name, "traces": []}
     result |= {"verdict": verdict, "reason": reason}
     result |= {"access": {each: found[each].verdict if each in found else None for each in ACCESSES}}
-    result |= {"models": figures, "classes": names, "attributes": columns, "notes": list(session.notes)}
+    result |= {"models": figures, "classes": names, "attributes": columns, **session.notes.described}
     checked = [each.checked(result) for each in requirements]
     result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
     weights = {role: hash_of(each) for role, each in bound.items()}

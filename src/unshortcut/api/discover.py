@@ -87,7 +87,7 @@ def discover(
         "findings": [each.described | {"command": _cure(model, data, manifest, [each], flags)} for each in findings],
         "command": _cure(model, data, manifest, [each for each in findings if each.is_confirmed], flags),
         "images": {"train": len(scene.train), "val": len(scene.val)},
-        "notes": list(session.notes),
+        **session.notes.described,
         "seed": seed,
         "seconds": time.perf_counter() - start,
         "device": str(session.device),

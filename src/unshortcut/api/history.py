@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.filters import matching, parse_filter
 from unshortcut.datasets.images import Images
-from unshortcut.progress import Notes
 
 Record = dict[str, Any]
 

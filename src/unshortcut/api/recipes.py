@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from unshortcut.api.session import BoundModel
+from unshortcut.caveats import Notes
 from unshortcut.engine.removable import backbone_hash, is_still_frozen
 from unshortcut.engine.training import Recipe
 from unshortcut.models.base import find_base
@@ -13,7 +14,6 @@ from unshortcut.models.classifier import Classifier
 from unshortcut.models.computed import deep_copy
 from unshortcut.models.stored import StoredModel
 from unshortcut.options import build_options
-from unshortcut.progress import Notes
 
 # Arguments of `train` that learn the embedded images in seconds, with no download.
 TINY_RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}

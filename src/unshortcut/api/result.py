@@ -51,10 +51,12 @@ def finish(
     module = bound.model.release()
     record = {"format_version": records.FORMAT_VERSION, **fields, "task": bound.images.task.name}
     record |= {"class_count": len(names), "dropped_outputs": [{"index": i, "name": names[i]} for i in dropped]}
+    missed = [*fields["missed"], *session.notes.missed]
+    record |= {"goal_met": not missed, "missed": missed}
     record["history"] = list(stored.record.get("history", []))
     if removal:
         record["history"].append(removal.entry(record, record["hashes"]["weights"], weights_hash(module)))
-    record |= {"notes": list(session.notes), "device": str(session.device), "versions": library_versions()}
+    record |= {**session.notes.described, "device": str(session.device), "versions": library_versions()}
     if session.output:
         ranks.wait_for_all()
         if ranks.is_rank_zero():

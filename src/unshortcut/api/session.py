@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from unshortcut.api.history import removed_rows, renamed
 from unshortcut.api.tasks import task_of, with_negative
+from unshortcut.caveats import Kind, Notes
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
@@ -27,7 +28,6 @@ from unshortcut.models.loading import ModelHints, ModelSource, PathLike, load_mo
 from unshortcut.models.stored import StoredModel, weights_hash
 from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
-from unshortcut.progress import Notes
 
 DataSource = PathLike | Dataset[Any] | Mapping[str, Dataset[Any]]
 Names = str | int | Iterable[str | int] | None
@@ -82,7 +82,7 @@ class Session:
         self.device = ranks.join(choose_device(device))
         self.label_map = read_label_map(label_map)
         self.listing: Listing = read_listing(data) if isinstance(data, str | os.PathLike) else list_datasets(data)
-        self.notes.extend(self.listing.notes)
+        self.notes |= dict.fromkeys(self.listing.notes, Kind("untyped", "info"))
         if self.output:
             self.output.protect(self.listing.files)
         if not reads_test:

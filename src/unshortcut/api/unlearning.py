@@ -75,10 +75,11 @@ def run_method(
     checked = len(set(job.train.present) - set(job.gone))
     if 0 < checked < len(job.remaining) and method.name != "subtract":
         job.notes.add(f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.")
-    said = len(job.notes)
+    said = dict(job.notes)
     outcome = method.run(job, options)
     if fallback and not outcome.check.met:
-        del job.notes[said:]
+        job.notes.clear()
+        job.notes |= said
         job.notes.add(fell_back(method.name, fallback.name, outcome.check))
         job.reset()
         method, options = fallback, build_options(fallback.options, None, fallback.name)

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.pictures import check_pictures, open_picture
 from unshortcut.datasets.readers.cells import join_labels, split_labels
 from unshortcut.datasets.readers.csv_table import column_name, refuse_blanks
 from unshortcut.errors import InputError, unknown
-from unshortcut.progress import Notes
 
 RESERVED_COLUMNS = ("file_name", "label", "split", "pair")
 MAX_GUESSED_VALUES = 20

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.copies import Prints, match, prints_of, prints_of_files
 from unshortcut.datasets.filters import format_filter, matching, parse_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.readers.csv_table import clean_name, column_name, read_csv, reading_text
 from unshortcut.datasets.readers.folders import IMAGE_SUFFIXES, image_files
 from unshortcut.errors import InputError, unknown
-from unshortcut.progress import Notes
 
 # A list or a folder, or in Python the paths themselves, or positions in the train Dataset.
 ImageNames = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | int] | None

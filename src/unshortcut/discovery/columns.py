@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import torch
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.cues import ABSENT, PRESENT, UNREAD
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.readers.csv_table import column_name
 from unshortcut.discovery.findings import Finding
-from unshortcut.progress import Notes
 
 FILLED_ROWS = 8000
 

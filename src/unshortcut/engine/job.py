@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Goal
@@ -14,7 +15,6 @@ from unshortcut.engine.network import FrozenModel, Network
 from unshortcut.engine.removable import Ledger
 from unshortcut.engine.training import Recipe
 from unshortcut.models.classifier import Classifier
-from unshortcut.progress import Notes
 
 JobKind = Literal["forget", "debias"]
 

@@ -14,12 +14,12 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from unshortcut import records
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import load_weights, reinitialise
 from unshortcut.models.formats.checkpoint_file import read_checkpoint
 from unshortcut.models.loading import ModelSource
 from unshortcut.models.stored import StoredModel
-from unshortcut.progress import Notes
 
 Weights = Mapping[str, Tensor]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut import records
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.preprocessing import Preprocessing
-from unshortcut.progress import Notes
 
 PathLike = str | os.PathLike[str]
 Labels = PathLike | Sequence[str] | None

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from unshortcut import records
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line, require_extra
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.computed import deep_copy
@@ -26,7 +27,6 @@ from unshortcut.models.formats.transformers import TransformersFormat, load_tran
 from unshortcut.models.formats.zero_shot import is_zero_shot, load_zero_shot
 from unshortcut.models.hints import Labels, ModelHints, PathLike, Preprocess
 from unshortcut.models.stored import Format, StoredModel
-from unshortcut.progress import Notes
 from unshortcut.tasks import MULTI_LABEL
 
 __all__ = ["Labels", "ModelHints", "ModelSource", "PathLike", "Preprocess", "load_model"]

@@ -28,12 +28,12 @@ from unshortcut.benchmark.experiments import paper_measures
 from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
+from unshortcut.caveats import Notes
 from unshortcut.datasets.filters import parse_filter
 from unshortcut.errors import InputError, first_line
 from unshortcut.metrics.estimates import with_intervals
 from unshortcut.models.hardware import has_bfloat16, repeatable
 from unshortcut.models.loading import ModelHints, load_model
-from unshortcut.progress import Notes
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.readers.csv_table import clean_name
 from unshortcut.datasets.readers.splits import is_split_word, split_folders
 from unshortcut.errors import InputError
-from unshortcut.progress import Notes
 
 _UNLABELLED = re.compile(r"(?<![a-z])(pred(ict(ions?)?)?|unlabell?ed|unsupervised|inference)(?![a-z])", re.IGNORECASE)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.pictures import open_picture
 from unshortcut.datasets.readers.cells import as_cell
 from unshortcut.datasets.readers.csv_table import clean_name, column_name
 from unshortcut.datasets.readers.items import IMAGE_KEYS, LABEL_KEYS, Annotation
 from unshortcut.errors import InputError
-from unshortcut.progress import Notes
 
 # What Hugging Face stores where a label is withheld.
 _WITHHELD = (-1, None)

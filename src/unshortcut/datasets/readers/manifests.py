@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.readers.cells import as_cell, from_multi_hot, join_labels, typed_labels, whole_number
 from unshortcut.datasets.readers.csv_table import (
     MissingColumnError,
@@ -20,7 +21,6 @@ from unshortcut.datasets.readers.csv_table import (
     refuse_blanks,
 )
 from unshortcut.errors import InputError, first_line, require_extra
-from unshortcut.progress import Notes
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _MAX_DEPTH = 100

@@ -6,11 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.readers.splits import splits_named
 from unshortcut.datasets.readers.torch_datasets import list_datasets
 from unshortcut.errors import InputError, first_line, impostor, require_extra
-from unshortcut.progress import Notes
 
 
 def read_saved(path: Path, files: list[Path], notes: Notes) -> Listing:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.listing import RESERVED_COLUMNS, Listing
 from unshortcut.datasets.readers.cells import join_labels, tidy_attribute
 from unshortcut.datasets.readers.class_folders import Tree, class_parts, class_rows, split_parts
@@ -14,7 +15,6 @@ from unshortcut.datasets.readers.folders import is_image, is_visible, visible_fi
 from unshortcut.datasets.readers.manifests import METADATA_FILES, label_cells, read_table
 from unshortcut.datasets.readers.splits import read_split_column, split_folders
 from unshortcut.errors import InputError
-from unshortcut.progress import Notes
 
 _UNREAD_PICTURES = (".arw", ".cr2", ".cr3", ".dcm", ".dng", ".jxl", ".nef", ".nii", ".psd", ".svg")
 

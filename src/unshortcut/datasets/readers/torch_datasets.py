@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.listing import RESERVED_COLUMNS, Listing
 from unshortcut.datasets.readers.cells import as_cell, from_multi_hot, join_labels, plain, tidy_attribute
 from unshortcut.datasets.readers.csv_table import clean_name
@@ -13,7 +14,6 @@ from unshortcut.datasets.readers.hugging_face import Columns, is_hugging_face
 from unshortcut.datasets.readers.items import Annotation, annotations, image_of
 from unshortcut.datasets.readers.splits import splits_named
 from unshortcut.errors import InputError, unknown
-from unshortcut.progress import Notes
 
 
 def list_datasets(data: Any, origin: str = "the Dataset", notes: Notes | None = None) -> Listing:

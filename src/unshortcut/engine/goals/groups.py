@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Check
 from unshortcut.engine.goals.validation import ValidationSet
 from unshortcut.engine.network import Predict
-from unshortcut.progress import Notes
 
 MAX_ACCURACY_DROP = 10.0
 MIN_GAIN = 5.0

@@ -9,10 +9,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from unshortcut.caveats import Notes
 from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.groups import group_ids, pair_ids, usual_values
 from unshortcut.datasets.images import Images
-from unshortcut.progress import Notes
 
 MIN_GROUP_SIZE = 5
 # A group with fewer real images than this is filled up with copies, if a cue can make them.

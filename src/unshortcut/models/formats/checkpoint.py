@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import load_weights
 from unshortcut.models.formats.alterations import alter, count_outputs, layers_in
@@ -16,7 +17,6 @@ from unshortcut.models.formats.architectures import Architecture
 from unshortcut.models.formats.checkpoint_file import CheckpointFile, Place, is_averaged, read_checkpoint
 from unshortcut.models.stored import Format, StoredModel
 from unshortcut.preprocessing import Preprocessing
-from unshortcut.progress import Notes
 
 _PROBE_CLASS_COUNT = 7919
 

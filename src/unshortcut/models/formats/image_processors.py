@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line
 from unshortcut.preprocessing import FlooredPreprocessing, Preprocessing
-from unshortcut.progress import Notes
 
 # Mean differences from the processor's pixels, which run from 0 to 1.
 _NOTED_DIFFERENCE, _REFUSED_DIFFERENCE = 0.005, 0.03

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from unshortcut import records
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line, require_extra
 from unshortcut.models.formats.transformers import as_stored, from_pretrained, refuse_untrained
 from unshortcut.models.stored import StoredModel, unreadable
-from unshortcut.progress import Notes
 
 ADAPTER_FILE = "adapter_config.json"
 _AUTO_CLASS = "AutoModelForImageClassification"

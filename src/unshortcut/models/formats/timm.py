@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.formats.checkpoint_file import read_checkpoint, refuse_unsafe_pickles
 from unshortcut.models.stored import Format, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
-from unshortcut.progress import Notes
 from unshortcut.records import write_json
 
 _SOURCES = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "state_dict")

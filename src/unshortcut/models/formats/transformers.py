@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, require_extra
 from unshortcut.models.formats.image_processors import imitate, load_processor
 from unshortcut.models.stored import Format, StoredModel, unreadable
-from unshortcut.progress import Notes
 
 
 @dataclass

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import is_close, load_weights
 from unshortcut.models.formats.image_processors import imitate, load_processor
 from unshortcut.models.formats.transformers import from_pretrained, refuse_untrained
 from unshortcut.models.prompted import Prompted, Prompts, embedding_of
 from unshortcut.models.stored import Format, StoredModel
-from unshortcut.progress import Notes, track
+from unshortcut.progress import track
 
 # The first classifies, and is that of transformers' pipeline. A class must be gone under all of them.
 WORDINGS = ("This is a photo of {}.", "{}", "a photo of a {}.", "a close-up picture of the {}", "an image showing {}")
