@@ -1,8 +1,5 @@
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
-
-import torch
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 from unshortcut import records
 from unshortcut.api import references as referencing
@@ -11,6 +8,7 @@ from unshortcut.api.audit_labels import audit_labels
 from unshortcut.api.commands import shell_command
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
+from unshortcut.api.shared import Shared, takes_shared
 from unshortcut.api.subjects import ScoredRows
 from unshortcut.auditing.attacks.registry import ACCESSES, Access
 from unshortcut.auditing.caveats import caveats
@@ -19,12 +17,11 @@ from unshortcut.auditing.diagnosis.attribute import diagnose
 from unshortcut.auditing.exhibits import exhibits
 from unshortcut.auditing.requirements import FORGOTTEN, parse_requirement
 from unshortcut.datasets.filters import parse_filter, split_by_filter
-from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine import ranks
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
+from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.outputs import OutputFolder
 from unshortcut.report.page import render
 
@@ -38,6 +35,7 @@ _NO_VERDICT: dict[str, Any] = {
 }
 
 
+@takes_shared
 def audit(
     model: ModelSource,
     data: DataSource,
@@ -53,14 +51,7 @@ def audit(
     access: str | None = None,
     require: Names = None,
     out: PathLike | None = None,
-    arch: str | None = None,
-    labels: Labels = None,
-    size: int | None = None,
-    preprocess: Preprocess = None,
-    label_map: LabelMap = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    overwrite: bool = False,
+    **shared: Unpack[Shared],
 ) -> dict[str, Any]:
     """Measure `model` on test images, beside its references, and return what audit.json holds.
 
@@ -80,21 +71,18 @@ def audit(
         raise unknown("access", str(access), ACCESSES)
     session = Session(
         data,
+        shared,
         out=out,
-        overwrite=overwrite,
-        other_inputs=[model, original, *given, base, labels, preprocess, images],
-        device=device,
-        label_map=label_map,
+        other_inputs=[model, original, *given, base, images],
         reads_test=True,
         multi_label=True,
     )
     columns = session.listing.attribute_columns(as_names(attributes))
-    hints = ModelHints(arch, labels, size, preprocess)
-
-    opened: Callable[[Any], BoundModel] = partial(session.open, hints=hints)
-    with repeatable(seed, session.device):
-        bound = {role: opened(each) for role, each in (("model", model), ("original", original)) if each is not None}
-        audited, references = bound["model"], [opened(each) for each in given]
+    with repeatable(session.seed, session.device):
+        bound = {
+            role: session.open(each) for role, each in (("model", model), ("original", original)) if each is not None
+        }
+        audited, references = bound["model"], [session.open(each) for each in given]
         reach = _access(session, access, [*bound.values(), *references])
         if names or by_image:
             referencing.check_references(audited, bound.get("original"), references)
@@ -107,7 +95,7 @@ def audit(
         left_out = train[split_by_filter(train.table, conditions)] if conditions else train[:0]
         data_hash = session.listing.verify()
         left_out = images_to_audit(session, audited, images, forget) if by_image else left_out
-        rows = ScoredRows(session, audited, names, columns, seed)
+        rows = ScoredRows(session, audited, names, columns, session.seed)
         peers = [rows.subject(each) for each in references]
         referencing.check_never_predicted(peers)
         ancestor = referencing.base_of(session, bound, base) if names or base is not None else None
@@ -115,7 +103,7 @@ def audit(
         if retrain:
             template, lost = bound.get("original", audited), audited.removed + left_out
             gone = [*names, *map(audited.classes.name, audited.forgotten_earlier)]
-            trained = referencing.train_references(session, template, lost, gone, base, retrain, seed)
+            trained = referencing.train_references(session, template, lost, gone, base, retrain, session.seed)
         references, peers = references + trained, peers + [rows.subject(each) for each in trained]
         subjects = {role: rows.subject(each) for role, each in bound.items()}
         subjects |= {"retrained": peers[0]} if peers else {}
@@ -126,8 +114,6 @@ def audit(
         if by_image:
             result |= judge_images(session, audited, left_out, subjects, peers, reach)
         result["diagnosis"] = diagnose(subjects, conditions, reach)
-    described = {"--arch": arch, "--labels": labels, "--size": size, "--preprocess": preprocess}
-    described |= {"--label-map": label_map}
     asked: dict[str, Any] = {
         "--class": names,
         "--attribute": columns,
@@ -136,12 +122,12 @@ def audit(
         "--original": original,
     }
     asked |= {"--retrained": given, "--retrain": retrain or None, "--base": base, "--access": access}
-    asked |= {"--require": as_names(require), **described, "--seed": seed, "--out": out}
+    asked |= {"--require": as_names(require), **session.flags, "--seed": session.seed, "--out": out}
     commands = {"audit": shell_command("audit", [model, data], asked), "retrain": None}
     if (names or by_image) and not references:
         like = {"--like": model if original is None else original, "--without": names or forget}
         commands["retrain"] = shell_command(
-            "train", [data], {**like, "--without-images": images, **described, "--out": "retrained"}
+            "train", [data], {**like, "--without-images": images, **session.flags, "--out": "retrained"}
         )
     forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
     result |= {"classes": names, "forgotten_labels": sorted(set(forgotten)), "attributes": columns, "forget": forget}
@@ -150,14 +136,14 @@ def audit(
         session.notes.add(caveat)
     checked = [each.checked(result) for each in requirements]
     result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
-    result |= {"commands": commands, **session.notes.described, "seed": seed, "device": str(session.device)}
+    result |= {"commands": commands, **session.notes.described, "seed": session.seed, "device": str(session.device)}
     hashed = bound | {_reference_name(turn): each for turn, each in enumerate(references)}
     weights = {role: referencing.hash_of(each) for role, each in hashed.items()}
     result |= {"hashes": {"data": data_hash, "weights": weights}, "versions": library_versions()}
     if session.output:
         ranks.wait_for_all()
         if ranks.is_rank_zero():
-            with repeatable(seed, session.device):
+            with repeatable(session.seed, session.device):
                 page = render(result, exhibits(subjects, result, conditions, reach))
             _write(session.output, result, page, dict(enumerate(trained, len(given))))
     return result

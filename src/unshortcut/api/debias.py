@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -8,12 +8,12 @@ from unshortcut.algorithms.registry import Method, find_method
 from unshortcut.api.inputs import base_finder, usable_images
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
+from unshortcut.api.shared import Shared, takes_shared
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
 from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.groups import is_tied, most_telling_group
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.listing import RESERVED_COLUMNS
 from unshortcut.discovery.columns import filled, name_columns, rows_to_fill
 from unshortcut.discovery.findings import Finding
@@ -27,12 +27,13 @@ from unshortcut.engine.network import FrozenModel
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
+from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
 
 MAX_FINDINGS = 10
 
 
+@takes_shared
 def debias(
     model: ModelSource,
     data: DataSource,
@@ -40,17 +41,11 @@ def debias(
     *,
     forget: str | None = None,
     out: PathLike | None = None,
+    private: PathLike | None = None,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
     base: ModelSource | None = None,
-    arch: str | None = None,
-    labels: Labels = None,
-    size: int | None = None,
-    preprocess: Preprocess = None,
-    label_map: LabelMap = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    overwrite: bool = False,
+    **shared: Unpack[Shared],
 ) -> Result:
     """Return a copy of `model` that leans less on `attributes`. `forget` is a filter for the biased rows.
 
@@ -60,16 +55,15 @@ def debias(
     settings: Any = build_options(chosen.options, options, chosen.name)
     session = Session(
         data,
+        shared,
         out=out,
-        overwrite=overwrite,
-        other_inputs=[model, base, labels, preprocess],
-        device=device,
-        label_map=label_map,
+        private=private,
+        other_inputs=[model, base],
     )
     conditions = None if forget is None else parse_filter(forget)
     columns = _columns(session, as_names(attributes), conditions)
-    with repeatable(seed, session.device):
-        bound = session.open(model, ModelHints(arch, labels, size, preprocess))
+    with repeatable(session.seed, session.device):
+        bound = session.open(model)
         images = _read_rows(usable_images(bound, "Debiasing"), columns, session)
         if conditions:
             split_by_filter(images.in_split("train").table, conditions)
@@ -78,7 +72,7 @@ def debias(
         return run_method(
             session,
             bound,
-            lambda: _job(session, bound, images, bias, find_base, seed),
+            lambda: _job(session, bound, images, bias, find_base, session.seed),
             _naming_groups(chosen),
             settings,
             lambda _: bias.described,

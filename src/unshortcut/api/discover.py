@@ -3,7 +3,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,8 @@ from unshortcut.api.commands import shell_command
 from unshortcut.api.inputs import base_finder, usable_images
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Session
+from unshortcut.api.shared import Shared, takes_shared
 from unshortcut.datasets.cues import UNREAD
-from unshortcut.datasets.labels import LabelMap
 from unshortcut.discovery import words
 from unshortcut.discovery.columns import filled, name_columns, rows_to_fill
 from unshortcut.discovery.findings import Finding
@@ -25,12 +25,13 @@ from unshortcut.discovery.search import MIN_IMAGES, find_in_classes
 from unshortcut.discovery.slices import find_slices
 from unshortcut.engine import ranks
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
+from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.report.discovery import render
 
 DISCOVERY_FILE, MANIFEST_FILE, REPORT_FILE = "discovery.json", "manifest.csv", "report.html"
 
 
+@takes_shared
 def discover(
     model: ModelSource,
     data: DataSource,
@@ -39,14 +40,7 @@ def discover(
     describe: bool = False,
     base: ModelSource | None = None,
     all_rows: bool = False,
-    arch: str | None = None,
-    labels: Labels = None,
-    size: int | None = None,
-    preprocess: Preprocess = None,
-    label_map: LabelMap = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    overwrite: bool = False,
+    **shared: Unpack[Shared],
 ) -> dict[str, Any]:
     """Find what `model` leans on, test it by experiment, and return what discovery.json holds.
 
@@ -54,11 +48,9 @@ def discover(
     """
     session = Session(
         data,
+        shared,
         out=out,
-        overwrite=overwrite,
-        other_inputs=[model, base, labels, preprocess],
-        device=device,
-        label_map=label_map,
+        other_inputs=[model, base],
         reads_test=True,
     )
     whole, learned_from = session.listing.table, session.listing.without_test()
@@ -66,10 +58,10 @@ def discover(
     order = np.argsort((whole["split"] == "test").to_numpy(), kind="stable")
     session.listing = replace(learned_from, table=whole.iloc[order]) if all_rows else learned_from
     describer = words.Describer(session.device) if describe else None
-    with repeatable(seed, session.device):
-        bound = session.open(model, ModelHints(arch, labels, size, preprocess))
+    with repeatable(session.seed, session.device):
+        bound = session.open(model)
         images, start = usable_images(bound, "Discovery"), time.perf_counter()
-        splits, generator = map(images.in_split, ("train", "val")), torch.Generator().manual_seed(seed)
+        splits, generator = map(images.in_split, ("train", "val")), torch.Generator().manual_seed(session.seed)
         scene = Scene(bound.model, next(splits), next(splits), base_finder(session, bound, base), generator)
         findings = _search(scene, session)
         name_columns(findings, whole.columns)
@@ -79,8 +71,7 @@ def discover(
         if session.output and any(finding.detect for finding in findings):
             read = bound.images - bound.removed if all_rows else rows_to_fill(images, generator, session.notes)
             table = _with_columns(whole, filled(findings, read), order, session)
-    flags = {"--base": base, "--arch": arch, "--labels": labels, "--size": size, "--preprocess": preprocess}
-    flags |= {"--label-map": label_map, "--out": "debiased"}
+    flags = {"--base": base, **session.flags, "--out": "debiased"}
     manifest = Path(out, MANIFEST_FILE) if out is not None and not session.listing.fetch_item else None
     result = {
         "format_version": records.FORMAT_VERSION,
@@ -88,7 +79,7 @@ def discover(
         "command": _cure(model, data, manifest, [each for each in findings if each.is_confirmed], flags),
         "images": {"train": len(scene.train), "val": len(scene.val)},
         **session.notes.described,
-        "seed": seed,
+        "seed": session.seed,
         "seconds": time.perf_counter() - start,
         "device": str(session.device),
         "versions": library_versions(),

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -11,8 +11,8 @@ from unshortcut.api.inputs import base_finder
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
+from unshortcut.api.shared import Shared, takes_shared
 from unshortcut.api.unlearning import retrainer, run_method, train_and_val
-from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.engine.goals.classes import ForgetGoal
 from unshortcut.engine.goals.tasks import forget_goal
@@ -23,10 +23,11 @@ from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
+from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
 
 
+@takes_shared
 def forget(
     model: ModelSource,
     data: DataSource,
@@ -37,17 +38,11 @@ def forget(
     access: str | None = None,
     base: ModelSource | None = None,
     out: PathLike | None = None,
+    private: PathLike | None = None,
     drop_output: bool = False,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
-    arch: str | None = None,
-    labels: Labels = None,
-    size: int | None = None,
-    preprocess: Preprocess = None,
-    label_map: LabelMap = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    overwrite: bool = False,
+    **shared: Unpack[Shared],
 ) -> Result:
     """Return a copy of `model` that has forgotten `classes`, or `images`, or the rows that the filter `forget` names.
 
@@ -61,21 +56,20 @@ def forget(
         build_options(named.options, options, named.name)
     session = Session(
         data,
+        shared,
         out=out,
-        overwrite=overwrite,
-        other_inputs=[model, labels, preprocess, images, base],
-        device=device,
-        label_map=label_map,
+        private=private,
+        other_inputs=[model, images, base],
         multi_label=not by_image,
     )
-    with repeatable(seed, session.device):
-        bound = session.open(model, ModelHints(arch, labels, size, preprocess))
+    with repeatable(session.seed, session.device):
+        bound = session.open(model)
         ledger = read_ledger(model, bound.stored.module) if is_still_frozen(bound.model, bound.stored.record) else None
         get_base = base_finder(session, bound, base)
         if by_image:
             session.listing.verify()
             rows = name_images(bound.every_row, images, forget, session.notes)
-            return forget_images(session, bound, rows, method, options, base=get_base, ledger=ledger, seed=seed)
+            return forget_images(session, bound, rows, method, options, base=get_base, ledger=ledger, seed=session.seed)
         targets = _targets(session, bound, as_names(classes))
         if drop_output:
             require_droppable(bound.stored, bound.model, {*bound.dropped, *targets})
@@ -97,7 +91,7 @@ def forget(
                 "retain_checked": job.goal.checks_retain,
             }
 
-        make_job = partial(_job, session, bound, targets, seed, get_base, ledger)
+        make_job = partial(_job, session, bound, targets, session.seed, get_base, ledger)
         drop = targets if drop_output else ()
         return run_method(session, bound, make_job, chosen, settings, describe_job, drop=drop, fallback=fallback)
 

@@ -9,12 +9,13 @@ import torch
 from torch.utils.data import Dataset
 
 from unshortcut.api.history import removed_rows, renamed
+from unshortcut.api.shared import DEFAULTS, Shared
 from unshortcut.api.tasks import task_of, with_negative
 from unshortcut.caveats import Kind, Notes
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.labels import ClassNames, LabelMap, read_label_map
+from unshortcut.datasets.labels import ClassNames, read_label_map
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.datasets.readers.torch_datasets import list_datasets
@@ -68,19 +69,28 @@ class Session:
     def __init__(
         self,
         data: DataSource,
+        shared: Shared,
         *,
-        out: PathLike | None,
-        overwrite: bool,
-        other_inputs: Iterable[object],
-        device: str | torch.device | None,
-        label_map: LabelMap = None,
+        out: PathLike | None = None,
+        private: PathLike | None = None,
+        other_inputs: Iterable[object] = (),
         reads_test: bool = False,
         multi_label: bool = False,
     ) -> None:
-        self.notes = Notes()
-        self.output = None if out is None else OutputFolder(out, overwrite, [data, label_map, *other_inputs])
-        self.device = ranks.join(choose_device(device))
-        self.label_map = read_label_map(label_map)
+        if strays := shared.keys() - DEFAULTS.keys():
+            raise TypeError(f"Unexpected keyword argument {min(strays)!r}.")
+        given = DEFAULTS | shared
+        self.notes, self.seed = Notes(), given["seed"]
+        self.hints = ModelHints(given["arch"], given["labels"], given["size"], given["preprocess"])
+        # The flags that a suggested command must repeat.
+        self.flags = {
+            f"--{name.replace('_', '-')}": given[name]
+            for name in ("arch", "labels", "size", "preprocess", "label_map", "history")
+        }
+        inputs = [data, *self.flags.values(), *other_inputs]
+        self.output = None if out is None else OutputFolder(out, given["overwrite"], inputs)
+        self.device = ranks.join(choose_device(given["device"]))
+        self.label_map = read_label_map(given["label_map"])
         self.listing: Listing = read_listing(data) if isinstance(data, str | os.PathLike) else list_datasets(data)
         self.notes |= dict.fromkeys(self.listing.notes, Kind("untyped", "info"))
         if self.output:
@@ -91,8 +101,8 @@ class Session:
         self._hashes: list[str] = []
         self._decoders: dict[Preprocessing | None, Decoder] = {}
 
-    def open(self, model: ModelSource, hints: ModelHints | None = None) -> BoundModel:
-        return self.join(load_model(model, hints or ModelHints(), self.notes))
+    def open(self, model: ModelSource) -> BoundModel:
+        return self.join(load_model(model, self.hints, self.notes))
 
     def join(self, stored: StoredModel) -> BoundModel:
         """Models that prepare pictures alike share one cache of decoded images."""

@@ -1,7 +1,7 @@
 import math
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from unshortcut.api.history import Removal, hashed_kind, removed_filters
 from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
+from unshortcut.api.shared import Shared, takes_shared
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.labels import LabelMap
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.engine.network import Network
 from unshortcut.engine.removable import fit_removable
@@ -21,18 +21,18 @@ from unshortcut.engine.training import Recipe, Training, fit
 from unshortcut.errors import InputError
 from unshortcut.models.formats.timm import new_timm
 from unshortcut.models.hardware import repeatable
-from unshortcut.models.loading import Labels, ModelHints, ModelSource, PathLike, Preprocess
+from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
 
 DEFAULT_ARCH = "resnet18.a1_in1k"
 
 
+@takes_shared
 def train(
     data: DataSource,
     *,
     out: PathLike | None = None,
-    arch: str | None = None,
-    size: int | None = None,
+    private: PathLike | None = None,
     epochs: int | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
@@ -44,12 +44,7 @@ def train(
     without_images: ImageNames = None,
     removable: bool | None = None,
     attributes: Names = None,
-    labels: Labels = None,
-    preprocess: Preprocess = None,
-    label_map: LabelMap = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    overwrite: bool = False,
+    **shared: Unpack[Shared],
 ) -> Result:
     """Train a timm classifier, or with `like`, another model's architecture by its recipe.
 
@@ -58,24 +53,24 @@ def train(
     """
     session = Session(
         data,
+        shared,
         out=out,
-        overwrite=overwrite,
-        other_inputs=[like, labels, preprocess, without_images],
-        device=device,
-        label_map=label_map,
+        private=private,
+        other_inputs=[like, without_images],
         multi_label=True,
     )
     given = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "weight_decay": weight_decay}
     given |= {"pretrained": pretrained, "augment": augment}
     changes = {key: value for key, value in given.items() if value is not None}
     recipe = build_options(Recipe, changes, "train")
+    arch, size = session.hints.arch, session.hints.size
     if size is not None and size < 1:
         raise InputError(f"--size must be at least 1, but got {size}.")
     if attributes is None:
         columns = [c for c in session.listing.likely_attributes() if (session.listing.table[c] != "").all()]
     else:
         columns = session.listing.attribute_columns(as_names(attributes))
-    with repeatable(seed, session.device):
+    with repeatable(session.seed, session.device):
         if like is None:
             names = sorted(
                 {session.label_map.get(label, label) for label in session.listing.label_names()},
@@ -87,9 +82,9 @@ def train(
                 new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained, session.listing.multi_label)
             )
         else:
-            template = session.open(like, ModelHints(arch, labels, size, preprocess))
+            template = session.open(like)
             recipe = recipe_like(template.stored, changes, session.notes)
-            torch.manual_seed(seed)
+            torch.manual_seed(session.seed)
             removable = is_removable(template.stored) if removable is None else removable
             count = template.model.class_count
             module = frozen_like(template, recipe) if removable else untrained_like(template.stored, count, recipe)
@@ -109,7 +104,7 @@ def train(
             _require_no_steps(changes)
             ledger, training = fit_removable(bound.model, rows.in_split("train")), Training([])
         else:
-            training = fit(bound.model, rows.in_split("train"), val, recipe, seed, columns)
+            training = fit(bound.model, rows.in_split("train"), val, recipe, session.seed, columns)
         seconds = time.perf_counter() - start
         validation = _validation(session, bound, training, val)
     described = describe(
@@ -119,7 +114,7 @@ def train(
         removable=bool(removable),
     )
     missed = _missed(training, bound.model.class_count)
-    fields = {"job": "train", "method": "train", "options": described, "seed": seed, "seconds": seconds}
+    fields = {"job": "train", "method": "train", "options": described, "seed": session.seed, "seconds": seconds}
     fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
     fields |= {"forgotten_classes": [bound.classes.name(index) for index in gone], "exact": True, "access": "weights"}
     fields |= {"validation": validation, "fitted_on_val": False, "selected_on_val": False}

@@ -42,7 +42,7 @@ class Run:
 
     def session(self, data: DataSource) -> Session:
         """For scoring models on the test rows of `data`."""
-        return Session(data, out=None, overwrite=False, other_inputs=[], device=self.device, reads_test=True)
+        return Session(data, {"device": self.device}, reads_test=True)
 
     def hits(self, model: ModelSource, data: DataSource) -> np.ndarray:
         """Whether the model is right on each test row."""

@@ -1,5 +1,7 @@
 """Arguments and flags that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Argument, Option
@@ -67,3 +69,36 @@ Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace what an earlier run wrote to --out. Never an input or a file of yours.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
+History = Annotated[
+    str | None,
+    Option("--history", metavar="PATH|none", help="MODEL's private store, if it does not lie beside MODEL."),
+]
+Private = Annotated[
+    str | None,
+    Option("--private", metavar="PATH", help="Where to keep what must not ship. By default, in DIR.private."),
+]
+
+_SHARED = {
+    "arch": (Arch, None),
+    "labels": (Labels, None),
+    "size": (Size, None),
+    "preprocess": (Preprocess, None),
+    "label_map": (LabelMap, None),
+    "history": (History, None),
+    "seed": (Seed, 0),
+    "device": (Device, None),
+    "overwrite": (Overwrite, False),
+}
+
+
+def takes_shared(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags that every verb on a model has. They arrive in its `**shared`."""
+    signature = inspect.signature(command)
+    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag)
+        for name, (flag, default) in _SHARED.items()
+        if name not in signature.parameters
+    ]
+    command.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+    return command

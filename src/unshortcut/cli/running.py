@@ -17,7 +17,8 @@ BAD_INPUT, GOAL_MISSED = 2, 3
 
 def for_api(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's parameters carry the API's names, so they pass straight through."""
-    passed = {name: value for name, value in arguments.items() if name != "as_json"}
+    passed = {name: value for name, value in arguments.items() if name not in ("as_json", "shared")}
+    passed |= arguments.get("shared", {})
     if "options" in passed:
         passed["options"] = parse_assignments(passed["options"] or [])
     return passed

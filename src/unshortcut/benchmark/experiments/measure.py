@@ -149,7 +149,7 @@ def _studies(task: Task, subject: Subject) -> dict[str, Any]:
 @lru_cache(maxsize=1)
 def _session(manifest: Path, data_hash: str, device: str) -> Session:
     """Audits of one dataset share its decoded images. Methods do not, since decoding is part of their time."""
-    return Session(manifest, out=None, overwrite=False, other_inputs=[], device=device, reads_test=True)
+    return Session(manifest, {"device": device}, reads_test=True)
 
 
 @cache

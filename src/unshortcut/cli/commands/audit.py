@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -9,6 +9,7 @@ from unshortcut.cli.audit_display import show_audit
 from unshortcut.cli.running import for_api, show
 
 
+@flags.takes_shared
 def audit(
     model: flags.Model,
     data: flags.Data,
@@ -37,15 +38,8 @@ def audit(
         list[str] | None,
         Option(metavar="CONDITION", help="Exit 3 unless it holds: forgotten, or 'accuracy>=90'. Repeatable."),
     ] = None,
-    arch: flags.Arch = None,
-    labels: flags.Labels = None,
-    size: flags.Size = None,
-    preprocess: flags.Preprocess = None,
-    label_map: flags.LabelMap = None,
-    seed: flags.Seed = 0,
-    device: flags.Device = None,
-    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
+    **shared: Any,
 ) -> None:
     """Measure a model on test images, attack it, and write audit.json and report.html."""
     arguments = for_api(locals())

@@ -9,6 +9,7 @@ from unshortcut.cli.running import for_api, show_model
 SHOWN_GROUPS = 3
 
 
+@flags.takes_shared
 def debias(
     model: flags.Model,
     data: flags.Data,
@@ -18,15 +19,9 @@ def debias(
     method: flags.Method = None,
     options: flags.Set = None,
     base: Base = None,
-    arch: flags.Arch = None,
-    labels: flags.Labels = None,
-    size: flags.Size = None,
-    preprocess: flags.Preprocess = None,
-    label_map: flags.LabelMap = None,
-    seed: flags.Seed = 0,
-    device: flags.Device = None,
-    overwrite: flags.Overwrite = False,
+    private: flags.Private = None,
     as_json: flags.Json = False,
+    **shared: Any,
 ) -> None:
     """Remove a shortcut or a bias. With no --attribute, find it first."""
     arguments = for_api(locals())

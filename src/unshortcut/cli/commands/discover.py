@@ -13,6 +13,7 @@ Base = Annotated[
 ]
 
 
+@flags.takes_shared
 def discover(
     model: flags.Model,
     data: flags.Data,
@@ -24,15 +25,8 @@ def discover(
     all_rows: Annotated[
         bool, Option("--all-rows", help="Fill in the new columns for every row, test rows too, as `audit` needs.")
     ] = False,
-    arch: flags.Arch = None,
-    labels: flags.Labels = None,
-    size: flags.Size = None,
-    preprocess: flags.Preprocess = None,
-    label_map: flags.LabelMap = None,
-    seed: flags.Seed = 0,
-    device: flags.Device = None,
-    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
+    **shared: Any,
 ) -> None:
     """Find the shortcuts that a model leans on, with no labels for them."""
     result = unshortcut.discover(**for_api(locals()))

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -7,6 +7,7 @@ from unshortcut.cli import flags
 from unshortcut.cli.running import for_api, show_model
 
 
+@flags.takes_shared
 def forget(
     model: flags.Model,
     data: flags.Data,
@@ -32,15 +33,9 @@ def forget(
     ] = False,
     method: flags.Method = None,
     options: flags.Set = None,
-    arch: flags.Arch = None,
-    labels: flags.Labels = None,
-    size: flags.Size = None,
-    preprocess: flags.Preprocess = None,
-    label_map: flags.LabelMap = None,
-    seed: flags.Seed = 0,
-    device: flags.Device = None,
-    overwrite: flags.Overwrite = False,
+    private: flags.Private = None,
     as_json: flags.Json = False,
+    **shared: Any,
 ) -> None:
     """Make a model forget a class, or single images."""
     arguments = for_api(locals())

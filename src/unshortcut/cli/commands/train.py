@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -7,6 +7,7 @@ from unshortcut.cli import flags
 from unshortcut.cli.running import for_api, show_model
 
 
+@flags.takes_shared
 def train(
     data: flags.Data,
     out: flags.Out,
@@ -25,13 +26,9 @@ def train(
     ] = None,
     removable: Annotated[bool | None, Option(help="Fit only the head, so that forget is exact and instant.")] = None,
     attributes: flags.Attributes = None,
-    labels: flags.Labels = None,
-    preprocess: flags.Preprocess = None,
-    label_map: flags.LabelMap = None,
-    seed: flags.Seed = 0,
-    device: flags.Device = None,
-    overwrite: flags.Overwrite = False,
+    private: flags.Private = None,
     as_json: flags.Json = False,
+    **shared: Any,
 ) -> None:
     """Train a classifier, or a reference that never saw some rows."""
     arguments = for_api(locals())

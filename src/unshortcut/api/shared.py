@@ -1,0 +1,52 @@
+"""The arguments that every verb on a model takes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypedDict, TypeVar
+
+import torch
+
+from unshortcut.datasets.labels import LabelMap
+from unshortcut.models.hints import Labels, PathLike, Preprocess
+
+Verb = TypeVar("Verb", bound=Callable[..., Any])
+
+
+class Shared(TypedDict, total=False):
+    """arch: A bare checkpoint's architecture: a timm name, or "torchvision:NAME".
+    labels: The class names in output order, or a file of them, if the model does not state them.
+    size: The side of the model's input in pixels, if the model does not state it.
+    preprocess: `mean`, `std`, `crop_pct` and `interpolation`, as a dictionary or a JSON file.
+    label_map: DATA's labels to the model's, as a dictionary or a CSV file.
+    history: The model's private store, if it does not lie beside the model. "none" goes on without it.
+    seed: The same seed on the same machine gives the same result.
+    device: By default, a CUDA GPU if there is one.
+    overwrite: Replace what an earlier run wrote to `out`.
+    """
+
+    arch: str | None
+    labels: Labels
+    size: int | None
+    preprocess: Preprocess
+    label_map: LabelMap
+    history: PathLike | None
+    seed: int
+    device: str | torch.device | None
+    overwrite: bool
+
+
+DEFAULTS: dict[str, Any] = dict.fromkeys(Shared.__annotations__) | {"seed": 0, "overwrite": False}
+
+
+def takes_shared(verb: Verb) -> Verb:
+    """Spell out a verb's `**shared` in its signature and under its docstring's Args, for `help` and notebooks."""
+    signature = inspect.signature(verb)
+    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=hint)
+        for name, hint in Shared.__annotations__.items()
+    ]
+    verb.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+    explained = inspect.cleandoc(Shared.__doc__ or "").replace("\n", "\n        ")
+    verb.__doc__ = (verb.__doc__ or "").replace("**shared", explained)
+    return verb
