@@ -12,7 +12,7 @@ from tiny import changed
 from torch.utils.data import TensorDataset
 
 import unshortcut
-from unshortcut.algorithms.registry import FOR_IMAGES
+from unshortcut.algorithms.registry import serving
 from unshortcut.datasets.fashion import write_fashion
 
 
@@ -153,7 +153,7 @@ def test_without_a_base_success_is_measured_or_not_claimed():
     assert "less sure" in " ".join(overshot.record["missed"])
 
 
-@pytest.mark.parametrize("method", sorted(set(FOR_IMAGES) - {"refit", "subtract"}))
+@pytest.mark.parametrize("method", sorted(set(serving("forget", for_images=True)) - {"refit", "subtract"}))
 def test_published_methods_move_the_images_towards_unseen_ones(method):
     options = {"epochs": 12, "lr": 3e-3} if method == "retrain" else {} if method == "ssd" else {"depths": 1}
     record = unshortcut.forget(trained(0), DATA, images=REMOVED, method=method, options=options).record

@@ -19,7 +19,7 @@ ONLY_CLASS = TensorDataset(*TRAIN[:40])
 MARKED = (TRAIN.tensors[1] == 0) ^ (torch.arange(160) % 5 == 0)
 CORNER = MARKED[:, None, None, None] & (torch.arange(16) < 3) & (torch.arange(16) < 3)[:, None]
 WITH_ATTRIBUTE = TensorDataset(TRAIN.tensors[0].masked_fill(CORNER, 5), TRAIN.tensors[1], MARKED)
-FORGETTING = [name for name, each in METHODS.items() if "forget" in each.jobs]
+FORGETTING = [name for name, each in METHODS.items() if "forget" in each.jobs and "ledger" not in each.needs]
 SHORT = {"steps": 2, "trials": 1, "epochs": 1, "fits": 2, "candidates": "dfr,leace", "anchor_steps": 1}
 SHORT |= {"rounds": 1}
 # These drop the original's weights, so they must learn new BatchNorm statistics too.
@@ -40,7 +40,9 @@ def forget(model, name, data=TRAIN, classes=0, **options):
     return unshortcut.forget(model, data, classes, method=name, options=options)
 
 
-@pytest.mark.parametrize(("name", "job"), [(name, job) for name, each in METHODS.items() for job in each.jobs])
+@pytest.mark.parametrize(
+    ("name", "job"), [(name, job) for name, each in METHODS.items() for job in each.jobs if "ledger" not in each.needs]
+)
 def test_contract(name, job, with_batchnorm):
     """Given a frozen model left in train mode: it is untouched, and the result is whole and repeatable."""
     given = copy.deepcopy(with_batchnorm).train().requires_grad_(False)

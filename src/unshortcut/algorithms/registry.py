@@ -26,19 +26,6 @@ NEEDS: dict[Need, str] = {
     "ledger": "an unchanged model from train --removable, with its sums",
 }
 
-# The methods that can forget single images. The others move or hide a whole class's output.
-FOR_IMAGES: tuple[str, ...] = (
-    "refit",
-    "subtract",
-    "retrain",
-    "finetune",
-    "neggrad",
-    "gradient-ascent",
-    "scrub",
-    "lora",
-)
-FOR_IMAGES += ("bad-teaching", "random-label", "salun", "ssd")
-
 
 @dataclass(frozen=True)
 class Method:
@@ -48,6 +35,10 @@ class Method:
     options: type
     function: Callable[[Job, Any], Outcome]
     multi_label: bool = False
+    # It can forget single images. The others move or hide a whole class's output.
+    images: bool = False
+    # It drops what the original learned, and so can protect the weights.
+    fresh: bool = False
 
     def run(self, job: Job, options: Any) -> Outcome:
         if isinstance(options, StepOptions):
@@ -66,8 +57,7 @@ class Method:
 
     def require(self, kind: JobKind, offered: Collection[Need], *, for_images: bool = False) -> None:
         if lacking := self.lacking(offered):
-            names = FOR_IMAGES if for_images else [each.name for each in METHODS.values() if kind in each.jobs]
-            usable = [name for name in names if not METHODS[name].lacking(offered)]
+            usable = [name for name in serving(kind, for_images) if not METHODS[name].lacking(offered)]
             raise InputError(
                 f"Method {self.name} needs {' and '.join(lacking)}. These work without: {', '.join(usable)}."
             )
@@ -76,34 +66,32 @@ class Method:
 METHODS: dict[str, Method] = {}
 
 
-def method(name: str, *jobs: JobKind, needs: tuple[Need, ...] = (), multi_label: bool = False) -> Callable[[Run], Run]:
-    """Register `run(job, options)`. The annotation of `options` is the dataclass that `--set` fills."""
+def method(name: str, *jobs: JobKind, needs: tuple[Need, ...] = (), **traits: Any) -> Callable[[Run], Run]:
+    """Register `run(job, options)`. The annotation of `options` is the dataclass that `--set` fills.
+
+    `traits` are the remaining fields of `Method`.
+    """
 
     def register(run: Run) -> Run:
         if name in METHODS:
             raise ValueError(f"Two methods are named {name!r}.")
-        METHODS[name] = Method(name, jobs, needs, get_type_hints(run)["options"], run, multi_label)
+        METHODS[name] = Method(name, jobs, needs, get_type_hints(run)["options"], run, **traits)
         return run
 
     return register
 
 
-def find_method(name: str, kind: JobKind) -> Method:
-    names = [each.name for each in METHODS.values() if kind in each.jobs]
-    # It serves only removable models, so lists of a job's methods leave it out.
-    names += ["subtract"] if kind == "forget" else []
+def serving(kind: JobKind, for_images: bool = False) -> list[str]:
+    return [name for name, each in METHODS.items() if (each.images if for_images else kind in each.jobs)]
+
+
+def find_method(name: str, kind: JobKind, *, for_images: bool = False) -> Method:
+    names = serving(kind, for_images)
     if name in METHODS and name not in names:
-        raise InputError(f"Method {name} is not for {kind}. Use one of: {', '.join(names)}.")
+        cause = "cannot forget single images" if for_images else f"is not for {kind}"
+        raise InputError(f"Method {name} {cause}. Use one of: {', '.join(names)}.")
     if name not in names:
         raise unknown("method", name, names)
-    return METHODS[name]
-
-
-def find_image_method(name: str) -> Method:
-    if name in METHODS and name not in FOR_IMAGES:
-        raise InputError(f"Method {name} cannot forget single images. Use one of: {', '.join(FOR_IMAGES)}.")
-    if name not in FOR_IMAGES:
-        raise unknown("method", name, FOR_IMAGES)
     return METHODS[name]
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from unshortcut.algorithms.registry import METHODS, serving
 from unshortcut.api.session import BoundModel
 from unshortcut.api.tasks import task_default
 from unshortcut.caveats import Notes
@@ -10,8 +11,6 @@ from unshortcut.errors import InputError, unknown
 
 ACCESSES = ("outputs", "weights")
 FOR_WEIGHTS, FOR_OUTPUTS, WITHOUT_HEAD = "rewind", "anchored", "delete"
-# Methods that drop the original's weights, and so can protect them.
-FRESH = (FOR_WEIGHTS, "retrain", "retrain-short", "subtract")
 # With fewer images of a class that stays, it can be neither relearned nor checked.
 LEAST_IMAGES = 20
 UNPROTECTED = (
@@ -30,10 +29,11 @@ def check_access(access: str | None, method: str | None, by_image: bool) -> None
         raise unknown("access", str(access), ACCESSES)
     if access is not None and by_image:
         raise InputError("--access is for --class. Single images are always removed from the weights.")
-    if access == "weights" and method not in (None, *FRESH):
+    fresh = [name for name in serving("forget") if METHODS[name].fresh]
+    if access == "weights" and method not in (None, *fresh):
         raise InputError(
             f"Method {method} keeps the original's layers, so it cannot give --access weights. "
-            f"Leave out --method, or use one of: {', '.join(FRESH[:3])}."
+            f"Leave out --method, or use one of: {', '.join(fresh)}."
         )
 
 

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import torch
 
-from unshortcut.algorithms.registry import find_image_method, find_method
+from unshortcut.algorithms.registry import find_method
 from unshortcut.api.access import Plan, check_access, plan
 from unshortcut.api.forget_images import forget_images
 from unshortcut.api.inputs import base_finder
@@ -52,7 +52,7 @@ def forget(
     by_image = _is_by_image(as_names(classes), images, forget, drop_output)
     check_access(access, method, by_image)
     if method is not None:
-        named = find_image_method(method) if by_image else find_method(method, "forget")
+        named = find_method(method, "forget", for_images=by_image)
         build_options(named.options, options, named.name)
     session = Session(
         data,

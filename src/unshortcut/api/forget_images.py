@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from unshortcut.algorithms.registry import find_image_method
+from unshortcut.algorithms.registry import find_method
 from unshortcut.api.history import Removal, hashed_kind
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
@@ -36,7 +36,7 @@ def forget_images(
     learned = named.rows if record.get("fitted_on_val") else named.rows.in_split("train")
     if not len(learned):
         raise InputError("Those images are all val rows, which the model never learned from. Name training images.")
-    chosen = find_image_method(method or _default(session, bound, base, ledger))
+    chosen = find_method(method or _default(session, bound, base, ledger), "forget", for_images=True)
     settings: Any = build_options(chosen.options, options, chosen.name)
     kept = bound.images - named.rows - bound.images.of_classes(bound.forgotten_earlier)
     retain, val = kept.in_split("train"), kept.in_split("val")

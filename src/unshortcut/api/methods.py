@@ -1,13 +1,13 @@
 from dataclasses import asdict
 from typing import Any
 
-from unshortcut.algorithms.registry import FOR_IMAGES, METHODS
+from unshortcut.algorithms.registry import METHODS
 
 
 def methods() -> list[dict[str, Any]]:
     """Every method, with its jobs, whether it forgets images, what it needs and its options' defaults."""
     return [
-        {"name": name, "jobs": list(each.jobs), "images": name in FOR_IMAGES, "needs": list(each.needs)}
+        {"name": name, "jobs": list(each.jobs), "images": each.images, "needs": list(each.needs)}
         | {"summary": each.summary, "options": asdict(each.options())}
         for name, each in sorted(METHODS.items())
     ]

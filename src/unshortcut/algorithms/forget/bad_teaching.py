@@ -12,7 +12,7 @@ from unshortcut.engine.search import StepOptions, tune
 from unshortcut.models.classifier import Classifier, reinitialise
 
 
-@method("bad-teaching", "forget", needs=("retain",))
+@method("bad-teaching", "forget", needs=("retain",), images=True)
 def bad_teaching(job: Job, options: StepOptions) -> Outcome:
     """Follow a random network on the class, and the original elsewhere (Chundawat et al., 2023)."""
     network = job.network(options.layers)

@@ -7,7 +7,7 @@ from unshortcut.engine.network import Gradient, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 
 
-@method("finetune", "forget", needs=("retain",))
+@method("finetune", "forget", needs=("retain",), images=True)
 def finetune(job: Job, options: StepOptions) -> Outcome:
     """Keep training on the other classes, until the class fades."""
     network = job.network(options.layers)

@@ -7,7 +7,7 @@ from unshortcut.engine.network import Gradient, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 
 
-@method("neggrad", "forget")
+@method("neggrad", "forget", images=True)
 def neggrad(job: Job, options: StepOptions) -> Outcome:
     """Raise the loss on the class's images (Thudi et al., 2022)."""
     network = job.network(options.layers)

@@ -12,7 +12,7 @@ from unshortcut.engine.network import Gradient, Network, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 
 
-@method("random-label", "forget")
+@method("random-label", "forget", images=True)
 def random_label(job: Job, options: StepOptions) -> Outcome:
     """Train the class's images towards random wrong labels (Golatkar et al., 2020)."""
     network = job.network(options.layers)

@@ -20,7 +20,7 @@ class SalunOptions(StepOptions):
     mask_share: float = bounded(0.5, most=1)
 
 
-@method("salun", "forget", needs=("retain",))
+@method("salun", "forget", needs=("retain",), images=True)
 def salun(job: Job, options: SalunOptions) -> Outcome:
     """Random labels, on the weights most salient for the class only (Fan et al., 2024)."""
     network = job.network(options.layers)

@@ -22,7 +22,7 @@ class SsdOptions:
     samples: int = bounded(512, least=1)
 
 
-@method("ssd", "forget", needs=("retain",))
+@method("ssd", "forget", needs=("retain",), images=True)
 def ssd(job: Job, options: SsdOptions) -> Outcome:
     """Shrink the weights that matter far more to the class than to the rest (Foster et al., 2024)."""
     network = job.network()

@@ -14,7 +14,7 @@ class AscentOptions(StepOptions):
     alpha: float = bounded(1.0)
 
 
-@method("gradient-ascent", "forget", "debias", needs=("retain", "biased-rows"))
+@method("gradient-ascent", "forget", "debias", needs=("retain", "biased-rows"), images=True)
 def gradient_ascent(job: Job, options: AscentOptions) -> Outcome:
     """Raise the loss on the rows to forget while lowering it on the rest (Aylapuram et al., 2025)."""
     network = job.network(options.layers)

@@ -19,7 +19,7 @@ class LoraOptions(StepOptions):
     beta: float = bounded(0.1)
 
 
-@method("lora", "forget", "debias", needs=("retain", "biased-rows"))
+@method("lora", "forget", "debias", needs=("retain", "biased-rows"), images=True)
 def lora(job: Job, options: LoraOptions) -> Outcome:
     """Unlearn in low-rank adapters, which are merged at the end (Aylapuram et al., 2025)."""
     require_extra("peft", "lora", "The method lora")

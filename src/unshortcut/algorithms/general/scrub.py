@@ -26,7 +26,7 @@ class ScrubOptions(StepOptions):
     max_passes: int = bounded(3, least=1)
 
 
-@method("scrub", "forget", "debias", needs=("retain", "biased-rows"))
+@method("scrub", "forget", "debias", needs=("retain", "biased-rows"), images=True)
 def scrub(job: Job, options: ScrubOptions) -> Outcome:
     """Move away from the original on the rows to forget, and stay near it elsewhere (Kurmanji et al., 2023)."""
     network = job.network(options.layers)

@@ -24,7 +24,7 @@ class RefitOptions:
     rounds: int = bounded(3, least=1)
 
 
-@method("refit", needs=("retain", "every-class"))
+@method("refit", needs=("retain", "every-class"), images=True, fresh=True)
 def refit(job: Job, options: RefitOptions) -> Outcome:
     """The default for images: go back to the base, solve a head, and train briefly on the images that stay."""
     base = job.base()

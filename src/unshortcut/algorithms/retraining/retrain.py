@@ -18,7 +18,15 @@ class RetrainOptions:
     augment: bool | None = None
 
 
-@method("retrain", "forget", "debias", needs=("retain", "biased-rows", "every-class"), multi_label=True)
+@method(
+    "retrain",
+    "forget",
+    "debias",
+    needs=("retain", "biased-rows", "every-class"),
+    multi_label=True,
+    images=True,
+    fresh=True,
+)
 def retrain(job: Job, options: RetrainOptions) -> Outcome:
     """Train again without the rows to forget. The reference for every other method."""
     network = job.network()

@@ -20,7 +20,7 @@ class ShortOptions:
     trials: int = bounded(3, least=1, most=len(RATE_FACTORS))
 
 
-@method("retrain-short", "forget", needs=("retain", "every-class"))
+@method("retrain-short", "forget", needs=("retain", "every-class"), fresh=True)
 def retrain_short(job: Job, options: ShortOptions) -> Outcome:
     """The sceptic's baseline: retraining cut short, with its rate tuned."""
     judge, base = FreshStartJudge(job), job.base()

@@ -49,7 +49,7 @@ class RewindOptions:
     rounds: int = bounded(3, least=1)
 
 
-@method("rewind", "forget", needs=("retain", "every-class"))
+@method("rewind", "forget", needs=("retain", "every-class"), fresh=True)
 def rewind(job: Job, options: RewindOptions) -> Outcome:
     """The default for weights: go back to the base, and briefly relearn the classes that stay."""
     judge, base = FreshStartJudge(job), job.base()

@@ -15,7 +15,7 @@ class SubtractOptions:
     """The result is retraining's, so there is nothing to choose."""
 
 
-@method("subtract", needs=("ledger",))
+@method("subtract", "forget", needs=("ledger",), images=True, fresh=True)
 def subtract(job: Job, options: SubtractOptions) -> Outcome:
     """The default for a model from train --removable: take images or classes out of its sums, exactly."""
     assert job.ledger is not None
