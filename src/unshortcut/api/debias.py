@@ -5,7 +5,8 @@ from typing import Any, Unpack
 import torch
 
 from unshortcut.algorithms.registry import Method, find_method
-from unshortcut.api.inputs import base_finder, usable_images
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.inputs import usable_images
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
@@ -68,7 +69,7 @@ def debias(
         if conditions:
             split_by_filter(images.in_split("train").table, conditions)
         bias = _Bias(columns, conditions, is_given=bool(as_names(attributes) or conditions))
-        find_base = base_finder(session, bound, base)
+        find_base = BaseFinder(session, bound, base)
         return run_method(
             session,
             bound,

@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 
 from unshortcut import records
+from unshortcut.api.bases import BaseFinder
 from unshortcut.api.commands import shell_command
-from unshortcut.api.inputs import base_finder, usable_images
+from unshortcut.api.inputs import usable_images
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Session
 from unshortcut.api.shared import Shared, takes_shared
@@ -62,7 +63,7 @@ def discover(
         bound = session.open(model)
         images, start = usable_images(bound, "Discovery"), time.perf_counter()
         splits, generator = map(images.in_split, ("train", "val")), torch.Generator().manual_seed(session.seed)
-        scene = Scene(bound.model, next(splits), next(splits), base_finder(session, bound, base), generator)
+        scene = Scene(bound.model, next(splits), next(splits), BaseFinder(session, bound, base), generator)
         findings = _search(scene, session)
         name_columns(findings, whole.columns)
         if describer:

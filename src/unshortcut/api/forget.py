@@ -6,8 +6,8 @@ import torch
 
 from unshortcut.algorithms.registry import find_method
 from unshortcut.api.access import Plan, check_access, plan
+from unshortcut.api.bases import BaseFinder
 from unshortcut.api.forget_images import forget_images
-from unshortcut.api.inputs import base_finder
 from unshortcut.api.recipes import recorded_recipe
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
@@ -65,7 +65,7 @@ def forget(
     with repeatable(session.seed, session.device):
         bound = session.open(model)
         ledger = read_ledger(model, bound.stored.module) if is_still_frozen(bound.model, bound.stored.record) else None
-        get_base = base_finder(session, bound, base)
+        get_base = BaseFinder(session, bound, base)
         if by_image:
             session.listing.verify()
             rows = name_images(bound.every_row, images, forget, session.notes)
