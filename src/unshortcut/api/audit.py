@@ -58,7 +58,9 @@ def audit(
     A condition in `require` that is not met raises nothing: it makes `goal_met` false.
     """
     names, requirements = as_names(classes), [parse_requirement(text) for text in as_names(require)]
-    given = list(retrained) if isinstance(retrained, list | tuple) else [] if retrained is None else [retrained]
+    given: list[Any] = (
+        list(retrained) if isinstance(retrained, list | tuple) else [] if retrained is None else [retrained]
+    )
     conditions = None if forget is None else parse_filter(forget)
     by_image = is_by_image(names, as_names(attributes), images, forget)
     if not (names or by_image) and any(each.bound == FORGOTTEN for each in requirements):

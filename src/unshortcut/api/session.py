@@ -79,7 +79,7 @@ class Session:
     ) -> None:
         if strays := shared.keys() - DEFAULTS.keys():
             raise TypeError(f"Unexpected keyword argument {min(strays)!r}.")
-        given = DEFAULTS | shared
+        given: dict[str, Any] = {**DEFAULTS, **shared}
         self.notes, self.seed = Notes(), given["seed"]
         self.hints = ModelHints(given["arch"], given["labels"], given["size"], given["preprocess"])
         # The flags that a suggested command must repeat.

@@ -36,7 +36,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Weighing:
-    """All in variance_stabilised points of exposure. The allowance is the references' mean, or the base's if that is higher."""
+    """All on the arcsine scale. The allowance is the references' mean, or the base's if that is higher."""
 
     attack: str
     over_allowance: float

@@ -12,7 +12,7 @@ from unshortcut import records
 from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.references import base_of
 from unshortcut.api.session import BoundModel
-from unshortcut.api.subjects import Rows
+from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.classes.evidence import Evidence
 from unshortcut.auditing.classes.recovery import recover
@@ -48,7 +48,7 @@ class ClassModels:
         for name in set(run.classes) - set(labels):
             raise unknown(f"class of {run.dataset}", name, labels)
         self.classes = run.classes or labels
-        self._rows: dict[str, Rows] = {}
+        self._rows: dict[str, ScoredRows] = {}
 
     @cached_property
     def original_folder(self) -> Path:
@@ -89,7 +89,7 @@ class ClassModels:
                 if module is None:
                     return {}
                 if name not in self._rows:
-                    self._rows[name] = Rows(self._session, self.original, [name], [], 0)
+                    self._rows[name] = ScoredRows(self._session, self.original, [name], [], 0)
                 joined = replace(self.original, model=Classifier(module, self.original.model.example))
                 recovery = recover(self._rows[name].subject(joined), "weights")
             kept = {key: record.get(key) for key in ("seconds", "goal_met", "exact", "options")}

@@ -18,7 +18,7 @@ from unshortcut.api.forget import forget
 from unshortcut.api.references import base_of
 from unshortcut.api.result import Result
 from unshortcut.api.session import Session, as_names
-from unshortcut.api.subjects import Rows
+from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.classes.recovery import recover
 from unshortcut.auditing.diagnosis.attribute import attribute_probe
@@ -86,7 +86,7 @@ def _measure(task: Task) -> Measured:
         is_swept = task.suite.is_swept(cell.row)
         columns = [] if is_swept else session.listing.attribute_columns(dataset.attributes)
         joined = {"model": session.join(stored)}
-        rows = Rows(session, joined["model"], as_names(dataset.target), columns, cell.seed)
+        rows = ScoredRows(session, joined["model"], as_names(dataset.target), columns, cell.seed)
         subject, evidence = rows.subject(joined["model"]), {}
         figures = model_figures(subject, conditions)
         if subject.classes and not is_swept:

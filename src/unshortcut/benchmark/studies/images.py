@@ -11,7 +11,7 @@ from unshortcut import records
 from unshortcut.api.audit_images import images_to_audit, judge_images
 from unshortcut.api.forget import forget
 from unshortcut.api.recipes import TINY_RECIPE
-from unshortcut.api.subjects import Rows
+from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
@@ -164,7 +164,7 @@ class _Trial:
         with repeatable(self.seed, session.device):
             opened = {name: session.open(model) for name, model in (models | {"retrained": reference}).items()}
             named = images_to_audit(session, opened["original"], None, request)
-            rows = Rows(session, opened["original"], [], [], self.seed)
+            rows = ScoredRows(session, opened["original"], [], [], self.seed)
             subjects = {name: rows.subject(joined) for name, joined in opened.items()}
             measured: dict[str, Any] = {}
             for name in models:
