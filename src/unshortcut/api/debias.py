@@ -7,10 +7,12 @@ import torch
 from unshortcut.algorithms.registry import Method, find_method
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.inputs import usable_images
+from unshortcut.api.jobs import train_and_val
+from unshortcut.api.recipes import retrainer
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.api.unlearning import retrainer, run_method, train_and_val
+from unshortcut.api.unlearning import run_method
 from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.groups import is_tied, most_telling_group

@@ -1,26 +1,21 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Unpack
-
-import torch
 
 from unshortcut.algorithms.registry import find_method
 from unshortcut.api.access import Plan, check_access, plan
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.forget_images import forget_images
-from unshortcut.api.recipes import recorded_recipe
+from unshortcut.api.jobs import class_job
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.api.unlearning import retrainer, run_method, train_and_val
+from unshortcut.api.unlearning import run_method
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.engine.goals.classes import ForgetGoal
-from unshortcut.engine.goals.tasks import forget_goal
-from unshortcut.engine.job import Job
-from unshortcut.engine.network import FrozenModel
-from unshortcut.engine.removable import Ledger, is_still_frozen, read_ledger
+from unshortcut.engine.job import Job, Limits
+from unshortcut.engine.removable import is_still_frozen, read_ledger
 from unshortcut.errors import InputError
-from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
@@ -91,7 +86,7 @@ def forget(
                 "retain_checked": job.goal.checks_retain,
             }
 
-        make_job = partial(_job, session, bound, targets, session.seed, get_base, ledger)
+        make_job = partial(class_job, session, bound, targets, session.seed, get_base, ledger, Limits())
         drop = targets if drop_output else ()
         return run_method(session, bound, make_job, chosen, settings, describe_job, drop=drop, fallback=fallback)
 
@@ -118,35 +113,3 @@ def _targets(session: Session, bound: BoundModel, names: list[str]) -> list[int]
     if remaining == 1 and not bound.images.task.is_multi_label:
         session.notes.add("Only one class remains, so forgetting is trivial: always predicting it meets the goal.")
     return targets
-
-
-def _job(
-    session: Session,
-    bound: BoundModel,
-    targets: list[int],
-    seed: int,
-    base: Callable[[], Classifier | None],
-    ledger: Ledger | None,
-) -> Job:
-    generator = torch.Generator().manual_seed(seed)
-    gone = list(dict.fromkeys(bound.forgotten_earlier + targets))
-    train, val, held_out = train_and_val(bound.images, [], generator)
-    original = FrozenModel.copy_of(bound.model)
-    return Job(
-        kind="forget",
-        model=bound.model,
-        original=original,
-        goal=forget_goal(bound.model, original, train, val, gone, held_out, generator),
-        train=train,
-        val=val,
-        to_forget=train.of_classes(targets),
-        retain=train - train.of_classes(gone),
-        seed=seed,
-        notes=session.notes,
-        retrain=retrainer(session, bound, bound.images - bound.images.of_classes(gone), seed),
-        classes=targets,
-        gone=gone,
-        base=base,
-        recipe=recorded_recipe(bound.stored),
-        ledger=ledger,
-    )

@@ -1,23 +1,20 @@
 """The part of `forget` that is particular to single images."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import torch
-
 from unshortcut.algorithms.registry import find_method
+from unshortcut.api.bases import BaseFinder
 from unshortcut.api.history import Removal, hashed_kind
-from unshortcut.api.recipes import recorded_recipe
+from unshortcut.api.jobs import image_job
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.unlearning import retrainer, run_method
+from unshortcut.api.unlearning import run_method
 from unshortcut.datasets.named_images import NamedImages
-from unshortcut.engine.goals.images import ImageGoal
-from unshortcut.engine.job import Job
-from unshortcut.engine.network import FrozenModel
+from unshortcut.engine.job import Job, Limits
 from unshortcut.engine.removable import Ledger
 from unshortcut.errors import InputError
-from unshortcut.models.classifier import Classifier
 from unshortcut.options import build_options
 
 
@@ -28,7 +25,7 @@ def forget_images(
     method: str | None,
     options: Mapping[str, Any] | None,
     *,
-    base: Callable[[], Classifier | None],
+    base: BaseFinder,
     ledger: Ledger | None,
     seed: int,
 ) -> Result:
@@ -52,26 +49,7 @@ def forget_images(
 
     is_exact = chosen.name in ("retrain", "subtract") or (chosen.name == "refit" and base() is not None)
 
-    def make_job() -> Job:
-        generator = torch.Generator().manual_seed(seed)
-        original, unseen = FrozenModel.copy_of(bound.model), val[:0] if record.get("fitted_on_val") else val
-        return Job(
-            kind="forget",
-            model=bound.model,
-            original=original,
-            goal=ImageGoal(original.predict, learned, retain, val, unseen, generator, is_exact=is_exact),
-            train=retain + learned,
-            val=val,
-            to_forget=learned,
-            retain=retain,
-            seed=seed,
-            notes=session.notes,
-            retrain=retrainer(session, bound, kept, seed),
-            gone=bound.forgotten_earlier,
-            base=base,
-            recipe=recorded_recipe(bound.stored),
-            ledger=ledger,
-        )
+    make_job = partial(image_job, session, bound, learned, kept, base, ledger, Limits(), is_fresh=is_exact)
 
     def describe_job(job: Job) -> dict[str, Any]:
         if not is_exact:
@@ -88,7 +66,7 @@ def forget_images(
     return run_method(session, bound, make_job, chosen, settings, describe_job, removal)
 
 
-def _default(session: Session, bound: BoundModel, base: Callable[[], Classifier | None], ledger: Ledger | None) -> str:
+def _default(session: Session, bound: BoundModel, base: BaseFinder, ledger: Ledger | None) -> str:
     recipe = bound.stored.record.get("recipe") or {}
     if ledger:
         return "subtract"

@@ -1,14 +1,18 @@
 """Training a model's architecture again, as its record says that it was trained."""
 
+from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from unshortcut.api.session import BoundModel
+from unshortcut.api.history import removed_filters
+from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import Notes
-from unshortcut.engine.removable import backbone_hash, is_still_frozen
-from unshortcut.engine.training import Recipe
+from unshortcut.datasets.images import Images
+from unshortcut.engine.removable import backbone_hash, fit_removable, is_still_frozen
+from unshortcut.engine.training import Recipe, fit
 from unshortcut.models.base import find_base
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.computed import deep_copy
@@ -59,3 +63,24 @@ def frozen_like(bound: BoundModel, recipe: Recipe) -> nn.Module:
 def describe(recipe: Recipe, model: Classifier, without: list[str], *, removable: bool = False) -> dict[str, Any]:
     frozen = {"removable": True, "backbone": backbone_hash(model)} if removable else {}
     return asdict(recipe) | {"lr": recipe.rate_for(model), "without": without} | frozen
+
+
+def retrainer(
+    session: Session, bound: BoundModel, kept: Images, seed: int
+) -> Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]:
+    """Trains on every kept train row, those held out for validation included, as the original was."""
+
+    def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
+        recipe, filters = recipe_like(bound.stored, changes, session.notes), removed_filters(bound.stored.record)
+        train = (kept - bound.removed).in_split("train")
+        torch.manual_seed(seed)
+        if is_removable(bound.stored):
+            model = Classifier(frozen_like(bound, recipe), bound.model.example)
+            fit_removable(model, train)
+            return model, describe(recipe, model, filters, removable=True)
+        model = Classifier(untrained_like(bound.stored, bound.model.class_count, recipe), bound.model.example)
+        if fit(model, train, kept[:0], recipe, seed).diverged:
+            session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
+        return model, describe(recipe, model, filters)
+
+    return retrain

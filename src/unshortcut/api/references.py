@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut import records
+from unshortcut.api.recipes import retrainer
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.unlearning import retrainer
 from unshortcut.auditing.classes.verdict import REMEMBERED_ABOVE
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.images import Images

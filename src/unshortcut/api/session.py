@@ -98,7 +98,7 @@ class Session:
         if not reads_test:
             self.listing = self.listing.without_test()
         self._reads_test, self._serves_multi_label = reads_test, multi_label
-        self._hashes: list[str] = []
+        self._hashes: dict[int, str] = {}
         self._decoders: dict[Preprocessing | None, Decoder] = {}
 
     def open(self, model: ModelSource) -> BoundModel:
@@ -146,11 +146,17 @@ class Session:
             images -= removed
         return BoundModel(stored, model, classes, images, removed, stored_hash)
 
-    def hashes(self, every_row: Images) -> list[str]:
-        """The content hash of each of DATA's rows, computed once."""
-        if not self._hashes:
-            self._hashes = hashes_of(every_row)
-        return self._hashes
+    def hashes(self, images: Images) -> list[str]:
+        """The content hash of each image, computed once."""
+        rows = images.rows.tolist()
+        fresh = [place for place, row in enumerate(rows) if row not in self._hashes]
+        self._hashes |= zip((rows[place] for place in fresh), hashes_of(images[fresh]), strict=True)
+        return [self._hashes[row] for row in rows]
+
+    def in_content_order(self, images: Images) -> Images:
+        """The same in any DATA that holds these images, whatever their names and whichever rows stand among them."""
+        keys = list(zip(self.hashes(images), images.labels.tolist(), images.table["split"], strict=True))
+        return images[sorted(range(len(keys)), key=keys.__getitem__)]
 
     def _with_carried(self, stored: StoredModel, carried: Carried) -> StoredModel:
         """What the caller says of a module comes first, then what it was returned with."""

@@ -5,56 +5,16 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from unshortcut.algorithms.registry import Method, offered_by
 from unshortcut.api.access import fell_back
-from unshortcut.api.history import Removal, removed_filters
-from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
+from unshortcut.api.history import Removal
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.datasets.groups import group_ids, hold_out
-from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.classes import FORGET_IMAGES, LIMIT
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.removable import fit_removable
-from unshortcut.engine.training import fit
-from unshortcut.models.classifier import Classifier
 from unshortcut.models.stored import weights_hash
 from unshortcut.options import build_options
-
-
-def train_and_val(images: Images, columns: list[str], generator: torch.Generator) -> tuple[Images, Images, bool]:
-    """The two splits, and whether validation had to be held out of train."""
-    train, val = images.in_split("train"), images.in_split("val")
-    if not len(val):
-        return *hold_out(train, group_ids(train, columns), generator), True
-    # A class that validation lacks could be lost unnoticed.
-    unwatched = train - train.of_classes(val.present)
-    borrowed = hold_out(unwatched, group_ids(unwatched, columns), generator)[1] if len(unwatched) else unwatched
-    return train - borrowed, val + borrowed, False
-
-
-def retrainer(
-    session: Session, bound: BoundModel, kept: Images, seed: int
-) -> Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]:
-    """Trains on every kept train row, those held out for validation included, as the original was."""
-
-    def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
-        recipe, filters = recipe_like(bound.stored, changes, session.notes), removed_filters(bound.stored.record)
-        train = (kept - bound.removed).in_split("train")
-        torch.manual_seed(seed)
-        if is_removable(bound.stored):
-            model = Classifier(frozen_like(bound, recipe), bound.model.example)
-            fit_removable(model, train)
-            return model, describe(recipe, model, filters, removable=True)
-        model = Classifier(untrained_like(bound.stored, bound.model.class_count, recipe), bound.model.example)
-        if fit(model, train, kept[:0], recipe, seed).diverged:
-            session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
-        return model, describe(recipe, model, filters)
-
-    return retrain
 
 
 def run_method(

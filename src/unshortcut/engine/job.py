@@ -19,6 +19,14 @@ from unshortcut.models.classifier import Classifier
 JobKind = Literal["forget", "debias"]
 
 
+@dataclass(frozen=True)
+class Limits:
+    """`--max-loss`, in points of accuracy, and `--budget`, as a share of retraining's time. None is the default."""
+
+    max_loss: float | None = None
+    budget: float | None = None
+
+
 @dataclass
 class Job:
     """A method changes `model` in place. It is a private copy."""
@@ -48,6 +56,9 @@ class Job:
     recipe: Recipe = field(default_factory=Recipe)
     # The sums of a model from `train --removable`.
     ledger: Ledger | None = None
+    # Every train and val row that stays, in an order that depends on their content alone.
+    kept: Images | None = None
+    limits: Limits = Limits()
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(self.seed)

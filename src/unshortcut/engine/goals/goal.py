@@ -51,6 +51,10 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
     # The weights take nothing from the original that the removed images had shaped.
     exact: bool = False
+    # For an exact result: every choice that `rebuild` needs to give these weights again, as JSON.
+    plan: dict[str, Any] | None = None
+    # The choices in `plan` that looked at the original, in words, such as "when to stop".
+    consulted: tuple[str, ...] = ()
     # The attacker that the method is built to withstand. An exact result withstands both.
     access: Literal["outputs", "weights"] = "outputs"
     # The weights were fitted on validation images, so those are no longer unseen.
