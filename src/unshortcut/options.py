@@ -1,22 +1,37 @@
-"""Typed options: dataclasses filled from `--set key=value` text or from Python values."""
+"""Typed options: dataclasses filled from `--set key=value` text or from Python values. pydantic checks each value."""
 
 import dataclasses
-import math
-import types
-import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from functools import cache
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from unshortcut.errors import InputError, unknown
 
 Options = TypeVar("Options")
 
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# What a value must be, by the first word of pydantic's error type or by all of it.
+_EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a finite number",
+    "finite": "a finite number",
+    "string": "text in quotes",
+    "list": "a list",
+    "dict": "a table",
+    "model": "a table",
+    "literal": "one of {expected}",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than_equal": "at most {le:g}",
+}
 
 
-def bounded(default: Any, *, above: float | None = None, least: float = 0, most: float = math.inf) -> Any:
+def bounded(default: Any, *, above: float | None = None, least: float = 0, most: float | None = None) -> Any:
     """A numeric field in `least..most`, or strictly over `above`."""
-    return dataclasses.field(default=default, metadata={"above": above, "least": least, "most": most})
+    lowest = {"ge": least} if above is None else {"gt": above}
+    return dataclasses.field(default=default, metadata=lowest | {"le": most})
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
@@ -30,51 +45,31 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
 
 
 def build_options(kind: type[Options], values: Mapping[str, Any] | None, owner: str) -> Options:
-    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    hints = typing.get_type_hints(kind)
-    typed = {}
+    hints, typed = get_type_hints(kind), {}
     for given, value in (values or {}).items():
-        key = str(given).replace("-", "_")
-        if key not in fields:
-            raise unknown(f"option of {owner}", str(given), fields)
+        # A value is read as its text, so a Python caller and --set get the same answer.
+        key, text = str(given).replace("-", "_"), str(value).strip()
+        if key not in hints:
+            raise unknown(f"option of {owner}", str(given), hints)
+        is_unset = type(None) in get_args(hints[key]) and text.lower() in ("none", "auto")
         try:
-            typed[key] = _convert(value, hints[key])
-            _check_bounds(typed[key], fields[key].metadata)
-        except ValueError as expected:
-            raise InputError(f"Option {key} of {owner} must be {expected}, but got {value!r}.") from None
+            typed[key] = None if is_unset else _reader(kind, key).validate_python(text)
+        except ValidationError as error:
+            raise InputError(f"Option {key} of {owner} must be {expected(error)}, but got {value!r}.") from None
     return kind(**typed)
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    """Return `value` as `hint`, or raise a ValueError that says what was expected."""
-    text = str(value).strip()
-    if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        return None if text.lower() in ("none", "auto") else _convert(value, typing.get_args(hint)[0])
-    if typing.get_origin(hint) is Literal:
-        if text not in typing.get_args(hint):
-            raise ValueError("one of " + ", ".join(typing.get_args(hint)))
-        return text
-    if hint is bool:
-        if text.lower() not in _BOOLEANS:
-            raise ValueError("true or false")
-        return _BOOLEANS[text.lower()]
-    if hint is str:
-        return text
-    try:
-        number = hint(text)
-        if math.isfinite(number):
-            return number
-    except (ValueError, OverflowError):
-        pass
-    raise ValueError("a whole number" if hint is int else "a finite number")
+def expected(error: ValidationError) -> str:
+    """What the first value that pydantic refused must be."""
+    first = error.errors()[0]
+    wording = _EXPECTED.get(first["type"]) or _EXPECTED.get(first["type"].partition("_")[0])
+    if wording is None:
+        return f"valid ({first['msg']})"
+    return wording.format(**first.get("ctx", {})).replace("' or '", ", ").replace("'", "")
 
 
-def _check_bounds(value: Any, bounds: Mapping[str, Any]) -> None:
-    if value is None or not bounds:
-        return
-    if bounds["above"] is not None and value <= bounds["above"]:
-        raise ValueError(f"above {bounds['above']}")
-    if value < bounds["least"]:
-        raise ValueError(f"at least {bounds['least']}")
-    if value > bounds["most"]:
-        raise ValueError(f"at most {bounds['most']}")
+@cache
+def _reader(kind: Any, key: str) -> TypeAdapter[Any]:
+    (field,) = (each for each in dataclasses.fields(kind) if each.name == key)
+    hint: Any = Annotated[get_type_hints(kind)[key], Field(**field.metadata)]
+    return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
