@@ -2,17 +2,20 @@
 
 import copy
 import json
+import math
 from dataclasses import fields
 
 import pytest
 import torch
-from tiny import Plain, accuracy, changed, patterns, resnet, trained, transformer
+from tiny import Plain, accuracy, as_images, changed, patterns, resnet, trained, transformer
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
 from unshortcut.algorithms.registry import METHODS, method
+from unshortcut.engine.sharpness import sharpness
+from unshortcut.models.classifier import Classifier
 
 TRAIN, TEST = patterns(40, 0), patterns(40, 1)
 ONLY_CLASS = TensorDataset(*TRAIN[:40])
@@ -228,3 +231,20 @@ def test_the_forget_term_is_what_makes_scrub_forget(plain, schedule):
         for weight in (1, 0)
     )
     assert accuracy(pushed, TEST, [0]) < 20 < 80 < accuracy(unpushed, TEST, [0])
+
+
+def test_cupid_names_the_images_of_each_partition_with_their_sharpness(plain):
+    details = forget(plain, "cupid", ONLY_CLASS, k=25, lr=0, steps=1, sharpness="exact").record["details"]
+    listed, images = details["images"], as_images(ONLY_CLASS)
+    measured = dict(
+        zip(
+            images.table["file_name"],
+            sharpness(Classifier(plain, TRAIN[:2][0]), images, exact=True).tolist(),
+            strict=True,
+        )
+    )
+    assert [each["sharpness"] for each in listed] == pytest.approx(
+        [measured[each["file_name"]] for each in listed], rel=1e-3
+    )
+    causal, bias = ([each["sharpness"] for each in listed if each["partition"] == side] for side in ("causal", "bias"))
+    assert len(causal) == details["causal_images"] == math.ceil(len(listed) / 4) and min(causal) >= max(bias)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -64,8 +64,19 @@ def cupid(job: Job, options: CupidOptions) -> Outcome:
             options,
             mask=mask,
         )
-    outcome.details = {"causal_images": len(causal)}
+    outcome.details = {"causal_images": len(causal), "images": _partition(job.to_forget, omega, len(causal))}
     return outcome
+
+
+def _partition(images: Images, omega: Tensor, causal_count: int) -> list[dict[str, Any]]:
+    """Each image of the class with its partition and sharpness, the sharpest first."""
+    order = sharpest(omega, 100)
+    table, values = images[order].table, omega[order].tolist()
+    return [
+        {"file_name": name, "label": label, "partition": "causal" if place < causal_count else "bias"}
+        | {"sharpness": value if math.isfinite(value) else None}
+        for place, (name, label, value) in enumerate(zip(table["file_name"], table["label"], values, strict=True))
+    ]
 
 
 def sharpest(omega: Tensor, percent: float) -> Tensor:
