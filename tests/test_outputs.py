@@ -1,12 +1,14 @@
 """An output appears whole or not at all, and never replaces an input or a file of the user's."""
 
 import json
+import os
 import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -15,7 +17,7 @@ from safetensors.torch import load_file
 
 from unshortcut import InputError
 from unshortcut.benchmark.folder import Destination, write_whole
-from unshortcut.outputs import OutputFolder
+from unshortcut.outputs import OutputFolder, writing_together
 from unshortcut.outputs.inventory import LIST_FILE
 
 
@@ -59,7 +61,7 @@ def test_overwrite_replaces_the_whole_folder(old):
     assert tree(old.parent) == {"old/record": b"new"}
 
 
-@pytest.mark.parametrize("name", ["letter.txt", ".env", "notes/2024/a.txt", "weights", "._gone"])
+@pytest.mark.parametrize("name", ["letter.txt", ".env", "a/b/c.txt", "weights", "._gone", ".unshortcut-notes/a.txt"])
 def test_a_file_that_the_user_added_or_changed_is_named_and_kept(old, name):
     assert_refused(put(old, {name: "new"}), name)
 
@@ -134,7 +136,7 @@ with OutputFolder(sys.argv[1], overwrite=True).locked():
     with subprocess.Popen([sys.executable, "-c", script, old], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
         run.stdout.readline()
         with pytest.raises(InputError, match="in use by another run"):
-            replace(old)
+            OutputFolder(old, overwrite=True)
         run.kill()
     replace(old)
     assert list(old.parent.iterdir()) == [old]
@@ -177,7 +179,7 @@ def test_an_interrupted_write_leaves_the_old_output(old):
     assert list(old.parent.iterdir()) == [old] and tree(old) == {"weights": b"old"}
 
 
-def test_a_killed_write_leaves_the_old_output(old):
+def test_a_killed_write_leaves_the_old_output_and_none_of_the_new(old):
     script = """
 import os, signal, sys
 from unshortcut.outputs import OutputFolder
@@ -187,6 +189,100 @@ with OutputFolder(sys.argv[1], overwrite=True).writing() as folder:
 """
     assert subprocess.run([sys.executable, "-c", script, old], check=False).returncode == -signal.SIGKILL
     assert tree(old) == {"weights": b"old"}
+    deadline = time.monotonic() + 30
+    while b"half" in tree(old.parent).values() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert b"half" not in tree(old.parent).values()
+
+
+def test_the_next_run_removes_what_a_power_cut_left(old):
+    with OutputFolder(old, overwrite=True).writing() as folder:
+        staging = folder.parent
+    put(staging, {"new/weights": "half"})
+    replace(old)
+    assert list(old.parent.iterdir()) == [old]
+
+
+def test_resume_state_is_private_and_lasts_until_the_output_is_written(tmp_path):
+    out = tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt), OutputFolder(out, overwrite=False).resuming() as state:
+        put(state, {"epoch": "3"})
+        with pytest.raises(InputError, match="in use by another run"):
+            OutputFolder(out, overwrite=False)
+        raise KeyboardInterrupt
+    with OutputFolder(out, overwrite=False).resuming() as state:
+        assert tree(state) == {"epoch": b"3"} and mode(state) == 0o700
+    replace(out)
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_of_two_runs_that_overlap_the_later_one_does_not_replace_the_other(old):
+    slower = OutputFolder(old, overwrite=True)
+    replace(old)
+    with pytest.raises(InputError, match="written by another run"), slower.writing():
+        pass
+    assert tree(old) == {"record": b"new"}
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777
+
+
+@pytest.mark.parametrize("given", [0o700, 0o750, 0o755])
+def test_a_replaced_folder_and_its_files_keep_their_permissions(old, given):
+    replace(old)
+    old.chmod(given), (old / "record").chmod(0o600)
+    replace(old)
+    assert (mode(old), mode(old / "record")) == (given, 0o600)
+
+
+def write_both(out, content, secret):
+    output = OutputFolder(out, overwrite=True)
+    with writing_together(output, output.private_store()) as (public, private):
+        put(public, {"weights": content}), put(private, secret)
+
+
+def test_a_private_store_is_its_owners_and_goes_with_its_model(old):
+    store = old.with_name("old.private")
+    write_both(old, "first", {"sums.safetensors": "first"})
+    assert (mode(store), mode(store / "sums.safetensors")) == (0o700, 0o600)
+    write_both(old, "second", {})
+    assert list(old.parent.iterdir()) == [old]
+    with pytest.raises(InputError, match="inside the other"):
+        OutputFolder(old, overwrite=True).private_store(old / "private")
+
+
+def test_a_model_and_its_store_are_replaced_together_or_not_at_all(old, monkeypatch):
+    write_both(old, "first", {"sums": "first"})
+    rename = os.rename
+
+    def failing(source, target):
+        if str(target).endswith("old.private") and os.fspath(source).endswith("new"):
+            raise OSError("No space left on device")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", failing)
+    with pytest.raises(InputError, match="Could not write"):
+        write_both(old, "second", {"sums": "second"})
+    assert tree(old.parent) == {"old/weights": b"first", "old.private/sums": b"first"}
+
+
+def test_a_mount_point_is_filled_in_place_and_keeps_no_store_beside_it(tmp_path, monkeypatch):
+    volume = tmp_path / "volume"
+    (volume / "lost+found").mkdir(parents=True)
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == volume)
+    inode = volume.stat().st_ino
+    with OutputFolder(volume, overwrite=False).writing() as folder:
+        put(folder, {"weights": "old"})
+        assert list(tmp_path.iterdir()) == [volume]
+    with pytest.raises(InputError, match="pass --overwrite"):
+        OutputFolder(volume, overwrite=False)
+    replace(volume)
+    assert volume.stat().st_ino == inode
+    assert {each.name for each in volume.iterdir()} == {"lost+found", "record", LIST_FILE}
+    with pytest.raises(InputError, match=r"mount point.*--private"):
+        OutputFolder(volume, overwrite=True).private_store()
+    assert OutputFolder(volume, overwrite=True).private_store(tmp_path / "kept").is_private
 
 
 @contextmanager

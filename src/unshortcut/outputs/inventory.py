@@ -7,14 +7,16 @@ A null in place of the hash marks a subfolder that holds whole outputs, each wit
 import hashlib
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 LIST_FILE = ".unshortcut-files"
-# The list, and whatever a killed run left half written.
 OUR_PREFIX = ".unshortcut-"
+# A run's lock, its resume state and whatever it has half written. A user's own name may have the prefix too.
+_WORKING = re.compile(re.escape(OUR_PREFIX) + r"[0-9a-f]{16}\.(lock|resume|partial|new-\w+)")
 _HEADER = {"format_version": 1}
 # A file browser leaves these in any folder that it shows.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
@@ -33,16 +35,28 @@ def add(folder: Path, name: str, content: bytes | None) -> None:
         lines.write("\n" + json.dumps(entry))
 
 
+def partial_file(file: Path) -> Path:
+    """A name under which to write `file` until it is whole. What a kill leaves of it is known to be ours."""
+    return file.with_name(f"{OUR_PREFIX}{os.urandom(8).hex()}.partial")
+
+
+def is_system(path: Path) -> bool:
+    """Whether this is the folder that a file system keeps at its root, which only its administrator can read."""
+    return path.name == "lost+found" and os.path.ismount(path.parent)
+
+
 def contents(folder: Path) -> Iterator[str]:
-    """The files, links and empty folders at any depth. Links are not followed."""
+    """The files, links and empty folders at any depth, without a run's working files. Links are not followed."""
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _WORKING.fullmatch(entry.name) or is_system(Path(entry)):
+            continue
         inside = list(contents(Path(entry))) if entry.is_dir(follow_symlinks=False) else []
         yield from [f"{entry.name}/{name}" for name in inside] or [entry.name]
 
 
 def foreign(folder: Path) -> list[str]:
     """What lies in `folder` and was not written by the run that made it, or has changed since."""
-    names = [name for name in contents(folder) if not _is_disposable(folder / name, name)]
+    names = [name for name in contents(folder) if not _is_disposable(folder / name)]
     if not (folder / LIST_FILE).is_file():
         return names
     digests = _read(folder / LIST_FILE)
@@ -63,9 +77,9 @@ def _foreign_below(folder: Path, name: str) -> Iterator[str]:
             yield from _foreign_below(folder, f"{name}/{child.name}")
 
 
-def _is_disposable(path: Path, name: str) -> bool:
+def _is_disposable(path: Path) -> bool:
     is_mac_companion = path.name.startswith("._") and (path.parent / path.name[2:]).exists()
-    return is_mac_companion or path.name in _LITTER or any(part.startswith(OUR_PREFIX) for part in name.split("/"))
+    return is_mac_companion or path.name in (*_LITTER, LIST_FILE)
 
 
 def _is_folder(path: Path) -> bool:
