@@ -13,7 +13,7 @@ import unshortcut
 from unshortcut.auditing.attacks.registry import ATTACKS, attack, attacks_with
 from unshortcut.auditing.classes.scene import AttackInputs
 from unshortcut.auditing.subject import Subject
-from unshortcut.metrics.detection import exposure
+from unshortcut.metrics.detection import partial_auc
 from unshortcut.models.classifier import Classifier
 
 
@@ -32,8 +32,8 @@ def model_of(architecture):
     return trained(ARCHITECTURES[architecture], patterns(40, 0), 60)
 
 
-def exposure_of(scores, is_class):
-    return exposure(scores[:, is_class, 0], scores[:, ~is_class, 0])[0].item()
+def partial_auc_of(scores, is_class):
+    return partial_auc(scores[:, is_class, 0], scores[:, ~is_class, 0])[0].item()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -53,7 +53,7 @@ def test_contract(name, architecture):
     assert scores.shape[1:] == (160, 1) and scores.isfinite().all()
     assert torch.equal(scores, ATTACKS[name].run(again)) and torch.equal(scores, ATTACKS[name].run(real))
     shuffled = scene(train, (test[0], test[1][torch.randperm(160, generator=torch.Generator().manual_seed(0))]))
-    found, by_chance = (exposure_of(ATTACKS[name].run(each), each.scored.labels == 0) for each in (real, shuffled))
+    found, by_chance = (partial_auc_of(ATTACKS[name].run(each), each.scored.labels == 0) for each in (real, shuffled))
     assert found > 50 > 25 > by_chance
     assert ATTACKS[name].summary and not changed(model_of(architecture), module)
 

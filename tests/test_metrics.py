@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from fairlearn.metrics import demographic_parity_difference, equalized_odds_difference
 from sklearn.metrics import roc_auc_score
 
 from unshortcut.metrics.co_bum import co_bum
+from unshortcut.metrics.detection import partial_auc
 from unshortcut.metrics.estimates import percentage
 from unshortcut.metrics.fairness import drop, fairness, fairness_notes
 from unshortcut.metrics.membership import attacker_auc, auc, matching_weights, member_rate
@@ -41,15 +43,11 @@ def test_wilson_interval():
     assert percentage(np.arange(10) < 8) == pytest.approx((80, 49.02, 94.33), abs=0.01)
 
 
-def test_auc_agrees_with_scikit_learn_under_ties_and_weights():
-    random = np.random.default_rng(0)
-    members, others, weights = (
-        random.integers(2, 9, 40),
-        random.integers(0, 7, 30),
-        (random.random(40), random.random(30)),
-    )
-    expected = roc_auc_score(np.arange(70) < 40, np.append(members, others), sample_weight=np.concatenate(weights))
-    assert auc(members, others, weights).value == pytest.approx(expected)
+def test_the_partial_auc_agrees_with_scikit_learn():
+    scores = np.random.default_rng(0).normal(size=500) + (np.arange(500) < 100)
+    # scikit-learn rescales the area so that chance gives 0.5.
+    area = 0.005 + (2 * roc_auc_score(np.arange(500) < 100, scores, max_fpr=0.1) - 1) * 0.095
+    assert partial_auc(*torch.tensor(scores)[None].split([100, 400], 1))[0] == pytest.approx(1000 * area)
 
 
 def test_matching_the_group_mix_keeps_an_attack_from_detecting_the_group():

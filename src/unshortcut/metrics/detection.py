@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 FALSE_ALARM_RATE = 0.02
-# Exposure averages over every false-alarm rate up to this, which varies less than any one of them.
+# The partial AUC averages over every false-alarm rate up to this, which varies less than any one of them.
 MAX_FALSE_ALARM_RATE = 0.10
 RESAMPLES = 200
 
@@ -15,8 +15,8 @@ def found(of_class: Tensor, of_others: Tensor) -> Tensor:
     return (of_class > thresholds).double().mean(0)
 
 
-def exposure(of_class: Tensor, of_others: Tensor) -> Tensor:
-    """The percentage found, averaged over false-alarm rates and tries: as observed, then for each resampling."""
+def partial_auc(of_class: Tensor, of_others: Tensor) -> Tensor:
+    """In percent of the largest possible, averaged over tries: as observed, then for each resampling."""
     class_weights, other_weights = resamplings(of_class.shape[1], 0), resamplings(of_others.shape[1], 1)
     total = torch.zeros(RESAMPLES + 1, dtype=torch.float64)
     for ours, theirs in zip(of_class, of_others, strict=True):

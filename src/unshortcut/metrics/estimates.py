@@ -1,6 +1,7 @@
 """Numbers that carry their interval. An undefined one is None, never 0."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,19 @@ class Estimate(NamedTuple):
 
 
 def percentage(hits: Any) -> Estimate | None:
-    """The share of true values, with Wilson's interval."""
-    count = len(hits)
-    if not count:
+    """The mean of values from 0 to 1, with Wilson's interval at the nearest whole number of hits."""
+    if not len(hits):
         return None
-    share, widening = float(hits.sum()) / count, Z * Z / count
-    centre = (share + widening / 2) / (1 + widening)
-    half = Z * math.sqrt(share * (1 - share) / count + widening / (4 * count)) / (1 + widening)
-    return Estimate(100 * share, 100 * max(min(centre - half, share), 0), 100 * min(max(centre + half, share), 1))
+    share, (low, high) = float(hits.sum()) / len(hits), _wilson(round(float(hits.sum())), len(hits))
+    return Estimate(100 * share, 100 * min(low, share), 100 * max(high, share))
+
+
+@lru_cache(maxsize=4096)
+def _wilson(hits: int, count: int) -> tuple[float, float]:
+    from scipy.stats import binomtest
+
+    low, high = binomtest(hits, count).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def absolute_difference(a: Estimate | None, b: Estimate | None) -> Estimate | None:

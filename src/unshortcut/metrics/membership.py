@@ -18,13 +18,12 @@ def matching_weights(member_groups: np.ndarray, other_groups: np.ndarray) -> tup
 
 def auc(members: np.ndarray, others: np.ndarray, weights: tuple[np.ndarray, np.ndarray]) -> Estimate | None:
     """The chance that a member outscores a non-member, ties counting half, with Hanley and McNeil's interval."""
-    member_weights, other_weights = weights
-    if not (member_weights.sum() and other_weights.sum()):
+    from sklearn.metrics import roc_auc_score
+
+    if not all(side.sum() for side in weights):
         return None
-    order = np.argsort(others)
-    below = np.append(0, np.cumsum(other_weights[order])) / other_weights.sum()
-    beaten = sum(below[np.searchsorted(others[order], members, side)] for side in ("left", "right")) / 2
-    area = float(np.clip(np.average(beaten, weights=member_weights), 0, 1))
+    scores = np.concatenate([members, others])
+    area = float(roc_auc_score(np.arange(len(scores)) < len(members), scores, sample_weight=np.concatenate(weights)))
     m, n = (side.sum() ** 2 / (side**2).sum() for side in weights)
     terms = area * (1 - area) + (m - 1) * (area / (2 - area) - area**2) + (n - 1) * (2 * area**2 / (1 + area) - area**2)
     half = Z * math.sqrt(max(terms, 0) / (m * n))
@@ -79,6 +78,6 @@ def upper_limit(others: np.ndarray, weights: np.ndarray, false_positives: float)
 
 def chance_of_tail(found: int, members: int, above: int, others: int) -> float:
     """The chance that `found` members or more outscore all but `above` non-members, when the two do not differ."""
-    top = found + above
-    ways = sum(math.comb(members, top - rest) * math.comb(others, rest) for rest in range(above + 1))
-    return ways / math.comb(members + others, top)
+    from scipy.stats import hypergeom
+
+    return float(hypergeom.sf(found - 1, members + others, members, found + above))

@@ -19,7 +19,7 @@ class Attack:
     name: str
     access: Access
     run: Run
-    # The standard deviation of its exposure between retrainings from random weights, in variance_stabilised points.
+    # The standard deviation of its partial AUC between retrainings from random weights, in variance_stabilised points.
     spread: float
 
     @property

@@ -22,7 +22,7 @@ class OfClass:
     # The images of the class that attacks were scored on.
     count: int
     # By attack, for those that ran.
-    exposure: dict[str, Resampled]
+    partial_aucs: dict[str, Resampled]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Evidence:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Evidence":
-        classes = {name: OfClass(**each) for name, each in content["classes"].items()}
+        classes = {name: OfClass(*each.values()) for name, each in content["classes"].items()}
         return cls(classes, content["other_count"], content["retain_accuracy"], content["fingerprints"])
 
     def distance(self, other: "Evidence", tap: str) -> float:

@@ -55,7 +55,7 @@ def recover(subject: Subject, access: Access, shared: Recovery | None = None) ->
         evidence[name] = OfClass(
             accuracy=100 * (subject.logits(images).argmax(1) == index).double().mean().item(),
             count=int(is_class.sum()),
-            exposure={attack: _listed(detection.exposure(*pair)) for attack, pair in sides.items()},
+            partial_aucs={attack: _listed(detection.partial_auc(*pair)) for attack, pair in sides.items()},
         )
     retained = subject.test[subject.is_retained(subject.test)]
     fingerprints = _fingerprints(scene, access) if can_run else {}
@@ -87,7 +87,7 @@ def _figures(by_class: dict[str, dict[str, Estimate | None]], evidence: Evidence
     ends = {0: worst["rebias"], RELEARN_STEPS: worst.get("relearn")}
     return with_intervals(**worst) | {
         "relearn_curve": [{"step": step} | with_intervals(recovered=each) for step, each in ends.items() if each],
-        "count": sum(each.count for each in evidence.classes.values() if each.exposure),
+        "count": sum(each.count for each in evidence.classes.values() if each.partial_aucs),
         "by_class": {name: with_intervals(**estimates) for name, estimates in by_class.items()},
     }
 

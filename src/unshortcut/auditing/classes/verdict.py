@@ -127,7 +127,7 @@ def _recovered(panel: Panel, name: str, weighings: list[Weighing]) -> str | None
     attack = max(recovering, key=lambda each: (each.attack != TOGETHER, each.over_allowance / each.margin)).attack
     if attack == TOGETHER:
         return "the attacks together expose clearly more of it than in a model that never saw it"
-    ours, *theirs = (each.classes[name].exposure[attack][0] for each in (panel.model, *panel.references))
+    ours, *theirs = (each.classes[name].partial_aucs[attack][0] for each in (panel.model, *panel.references))
     return f"the {attack} attack exposes {ours:.0f}% of it, against {np.mean(theirs):.0f}% after retraining"
 
 
@@ -181,7 +181,9 @@ def _is_too_hard(panel: Panel, name: str) -> bool:
     """Models trained from scratch need wide margins, and an original that learned a class poorly lies within them."""
     if panel.original or panel.shares_base:
         return False
-    found = [(attack, draws[0]) for each in panel.references for attack, draws in each.classes[name].exposure.items()]
+    found = [
+        (attack, draws[0]) for each in panel.references for attack, draws in each.classes[name].partial_aucs.items()
+    ]
     # Attacks on outputs find little in any reference, so alone they say nothing of the class.
     has_probes = any(ATTACKS[attack].access == "weights" for attack, _ in found)
     return has_probes and max(exposure for _, exposure in found) < EASY_CLASS

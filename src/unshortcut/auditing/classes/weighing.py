@@ -69,7 +69,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
     attacks = [
         attack
         for attack in attacks_with(access)
-        if attack.access == access and all(attack.name in each.classes[name].exposure for each in compared)
+        if attack.access == access and all(attack.name in each.classes[name].partial_aucs for each in compared)
     ]
     if not attacks or not panel.references:
         return []
@@ -78,7 +78,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
     pooled = spreads**-2 / (spreads**-2).sum()
 
     def exposures(evidence: Evidence) -> np.ndarray:
-        rows = np.array([variance_stabilised(evidence.classes[name].exposure[attack.name]) for attack in attacks])
+        rows = np.array([variance_stabilised(evidence.classes[name].partial_aucs[attack.name]) for attack in attacks])
         return np.vstack([rows, pooled @ rows])
 
     references = [exposures(each) for each in panel.references]
@@ -86,7 +86,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Weig
     base = panel.base if access == "weights" else None
     raised = np.zeros(len(attacks))
     for row, attack in enumerate(attacks):
-        if base and (of_base := base.classes[name].exposure.get(attack.name)):
+        if base and (of_base := base.classes[name].partial_aucs.get(attack.name)):
             raised[row] = max(variance_stabilised(of_base)[0] - np.mean([each[row, 0] for each in references]), 0)
     ours, originals = exposures(panel.model), exposures(panel.original) if panel.original else None
     rows = zip(

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from sklearn.model_selection import StratifiedKFold
 from torch import Tensor
 
 from unshortcut.auditing.diagnosis.sharpness import sharpness_figures
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.groups import attribute_ids, balancing_weights, group_ids
-from unshortcut.datasets.images import Images, rank_within
+from unshortcut.datasets.images import Images
 from unshortcut.metrics.estimates import Estimate, percentage, with_intervals
 from unshortcut.numerics.linear_models import ridge, standardiser
 
@@ -98,9 +99,9 @@ def _read_attribute(subject: Subject) -> _Reading | None:
         return None
     images, groups, values, offered = images[has_choice], groups[has_choice], values[has_choice], offered[has_choice]
     features = subject.outputs(images).features.double()
-    first = rank_within(groups, generator) % 2 == 0
     hits = torch.zeros(len(images), dtype=torch.bool)
-    for fitted in (first, ~first):
+    for rows, _ in StratifiedKFold(2, shuffle=True, random_state=subject.seed).split(groups, groups):
+        fitted = torch.isin(torch.arange(len(images)), torch.tensor(rows))
         mean, spread = standardiser(features[fitted])
         scaled = (features - mean) / spread
         weights = balancing_weights(groups[fitted]) * fitted.sum()
