@@ -11,24 +11,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import unshortcut
+from unshortcut.benchmark import digests, run
 from unshortcut.benchmark.experiments import measure
 
 COMMAND = [sys.executable, "-m", "unshortcut", "bench"]
 TABLES = ("results.csv", "results.md", "results.tex")
 HOSTILE = "=1+1 <script> a_b|c $x^$ ../"
 HEAD = """
-train = { arch = "test_resnet", pretrained = false, size = 32, epochs = 3, lr = 3e-3, batch_size = 16 }
+train = { arch = "test_resnet", pretrained = false, size = 32, epochs = 3, lr = 3e-3, batch_size = 16, augment = false }
 budget = { lr = 1e-3, steps = 2, batch_size = 8 }
 datasets.mine = { class = "coat", attribute = "colour", limit = { train = 96, val = 32, test = 48 } }
 """
 SUITE = f"""
 seeds = 2
-figures = ["shortcut", "partition", "grad-cam"]
+plots = ["shortcut", "partition", "grad-cam"]
 {HEAD}
 datasets.absent = {{ class = "cat" }}
 [methods]
@@ -54,10 +56,21 @@ def finished(suite, manifest, tmp_path_factory):
 
 @pytest.fixture
 def small(tmp_path):
-    """One seed and no figures, for tests of the machinery."""
+    """One seed and no plots of the papers, for tests of the machinery."""
     file = tmp_path / "small.toml"
-    file.write_text(f"{HEAD}\nmethods = {{ neggrad = {{}}, mask-logit = {{}} }}")
+    file.write_text(f"{HEAD}\nmethods = {{ neggrad = {{}} }}")
     return file
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Plots take longer than the cells that these tests run."""
+    monkeypatch.setattr(run, "write_plots", lambda *_: [])
 
 
 def stamps(folder):
@@ -73,9 +86,9 @@ def wait_until(holds, process):
 
 def assert_agrees(results, finished):
     """Workers use other thread counts, so a borderline image may differ."""
-    assert results["counts"] == {"done": 3, "failed": 0, "pending": 0}
+    assert results["counts"] == {"done": 2, "failed": 0, "pending": 0}
     expected = {cell["row"]: cell["figures"] for cell in unshortcut.read(finished)["cells"] if cell["seed"] == 0}
-    for cell in results["cells"][:2]:
+    for cell in results["cells"]:
         assert cell["figures"]["accuracy"] == pytest.approx(expected[cell["row"]]["accuracy"], abs=8)
 
 
@@ -91,7 +104,7 @@ def test_tables_hold_the_mean_and_spread_of_the_cells(finished):
 
 
 def test_a_cell_is_what_the_commands_give(finished, tmp_path):
-    original, manifest = finished / "models/mine/seed-1", finished / "data/mine/manifest.csv"
+    (original,), manifest = finished.glob("models/mine/seed-1-????????"), finished / "data/mine/manifest.csv"
     options = {"lr": 1e-3, "steps": 2, "batch_size": 8}
     model = unshortcut.forget(original, manifest, "coat", method="neggrad", options=options, seed=1, out=tmp_path / "m")
     audited = unshortcut.audit(model.out, manifest, "coat", attributes="colour", seed=1)["models"]["model"]
@@ -118,36 +131,68 @@ def test_plots_and_tables_are_drawn_again_from_the_results(finished, tmp_path, c
         assert Image.open(tmp_path / "again/plots" / f"{name}.png").convert("L").getextrema() == (0, 255)
 
 
-def test_a_killed_run_resumes_and_gives_the_same_tables(suite, manifest, finished, tmp_path):
-    out = tmp_path / "run"
-    with subprocess.Popen([*COMMAND, suite, "--out", out, "--data", f"mine={manifest}"]) as process:
+def test_a_notebook_gets_the_tables_and_the_plots(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "write_plots", lambda *_: sorted(finished.glob("plots/*.png")))
+    results = unshortcut.bench(finished / "results.json", out=tmp_path / "again")
+    assert results == unshortcut.read(finished) and len(repr(results)) < 100
+    frame, rows = results.table("results").set_index("method"), results["tables"][0]["rows"]
+    assert frame["retain_accuracy"].to_dict() == {row["row"]: row["values"]["retain_accuracy"]["mean"] for row in rows}
+    assert frame["retain_accuracy_sd"].notna().all() and frame["verdict"].notna().all()
+    assert results.page.count("data:image/png") == 4 and "<script>" not in results.page
+
+
+def test_a_killed_run_resumes_and_gives_the_same_tables(suite, manifest, finished, copied, undrawn):
+    for file in copied.glob("cells/mine/seed-1/[!o]*"):
+        file.unlink()
+    with subprocess.Popen([*COMMAND, suite, "--out", copied, "--data", f"mine={manifest}"]) as process:
         try:
-            wait_until(lambda: len(stamps(out)) >= 5, process)
+            wait_until(lambda: len(stamps(copied)) > 5, process)
         finally:
             process.kill()
-    before, counts = stamps(out), unshortcut.read(out)["counts"]
-    assert counts["done"] >= 4 and counts["pending"]
-    unshortcut.bench(suite, out=out, data={"mine": manifest})
-    assert before.items() < stamps(out).items()
+    before, counts = stamps(copied), unshortcut.read(copied)["counts"]
+    assert counts["done"] >= 5 and counts["pending"]
+    unshortcut.bench(suite, out=copied, data={"mine": manifest})
+    assert before.items() < stamps(copied).items()
     for name in TABLES:
-        assert (out / name).read_bytes() == (finished / name).read_bytes()
+        assert (copied / name).read_bytes() == (finished / name).read_bytes()
 
 
-def test_a_folder_made_otherwise_is_refused_and_left_alone(suite, manifest, finished, tmp_path, cli):
-    before = (finished / "results.json").read_bytes(), stamps(finished)
-    edited, fewer = tmp_path / suite.name, tmp_path / "fewer.csv"
-    edited.write_text(SUITE.replace("steps = 2", "steps = 3"))
+def test_only_what_was_added_or_changed_runs_again(suite, manifest, copied, tmp_path, monkeypatch, undrawn):
+    def ran(text):
+        before = stamps(copied)
+        (tmp_path / suite.name).write_text(text)
+        results = unshortcut.bench(tmp_path / suite.name, out=copied, data={"mine": manifest}, seeds=1)
+        assert not results["counts"]["failed"] + results["counts"]["pending"]
+        return {file.stem for file, _ in stamps(copied).items() - before.items()}
+
+    assert ran(f"{SUITE}[tables.other]\ncolumns = ['accuracy']") == set()
+    assert ran(f"{SUITE}delete = {{}}") == {"delete"}
+    assert ran(f"{SUITE}delete = {{ steps = 1 }}") == {"delete"}
+    monkeypatch.setitem(digests._SOURCES, "algorithms/forget/neggrad.py", b"# edited")
+    assert ran(SUITE) == {"neggrad"}
+
+
+def test_a_methods_digest_follows_the_files_that_it_uses(monkeypatch):
+    before = {name: digests.of_method(name) for name in ("gradient-ascent", "lora", "auto", "cupid")}
+    monkeypatch.setitem(digests._SOURCES, "algorithms/general/gradient_ascent.py", b"# edited")
+    assert [name for name, digest in before.items() if digests.of_method(name) == digest] == ["cupid"]
+
+
+def test_a_folder_made_otherwise_is_refused_and_left_alone(suite, manifest, copied, tmp_path, cli):
+    def refusal(file, data, *flags):
+        refused = cli("bench", file, "--out", copied, "--data", f"mine={data}", *flags)
+        assert refused.status == 2 and ((copied / "results.json").read_bytes(), stamps(copied)) == before
+        return refused.err
+
+    before, fewer = ((copied / "results.json").read_bytes(), stamps(copied)), tmp_path / "fewer.csv"
     header, *rows = manifest.read_text().splitlines()
     fewer.write_text("\n".join([header, *(f"{manifest.parent}/{row}" for row in rows[::2])]))
-    for file, data, flags, said in [
-        (suite, manifest, ["--seeds", 3], "seeds was 2 and is now 3"),
-        (suite, manifest, ["--seed", 1], "seed was 0 and is now 1"),
-        (edited, manifest, [], "steps was 2 and is now 3"),
-        (suite, fewer, [], "other images or rows for mine"),
-    ]:
-        refused = cli("bench", file, "--out", finished, "--data", f"mine={data}", *flags)
-        assert refused.status == 2 and said in refused.err
-    assert ((finished / "results.json").read_bytes(), stamps(finished)) == before
+    assert "seed was 0 and is now 1" in refusal(suite, manifest, "--seed", 1)
+    assert "name was tiny and is now other" in refusal(shutil.copy(suite, tmp_path / "other.toml"), manifest)
+    assert "other images or rows for mine" in refusal(suite, fewer)
+    stored = unshortcut.read(Path(__file__).parent / "stored/1/results.json")["options"]
+    (copied / "options.json").write_text(json.dumps({"format_version": 1, **stored}))
+    assert "made by another release" in refusal(suite, manifest)
 
 
 def test_another_folder_or_an_input_is_never_replaced(small, manifest, tmp_path, cli):
@@ -159,24 +204,26 @@ def test_another_folder_or_an_input_is_never_replaced(small, manifest, tmp_path,
         assert refused.status == 2 and "are never changed" in refused.err and sorted(out.rglob("*")) == before
 
 
-def test_a_failed_cell_is_reported_and_tried_again(small, manifest, tmp_path, cli, monkeypatch):
+def test_a_failed_cell_is_reported_and_tried_again(suite, manifest, copied, cli, monkeypatch, undrawn):
     def breaking(*arguments, method, **options):
         if method == "neggrad":
             raise RuntimeError("out of memory")
         return unshortcut.forget(*arguments, method=method, **options)
 
-    arguments = ["bench", small, "--out", tmp_path / "run", "--data", f"mine={manifest}", "--json"]
+    for file in copied.glob("cells/mine/seed-0/[!or]*"):
+        file.unlink()
+    arguments = ["bench", suite, "--out", copied, "--data", f"mine={manifest}", "--seeds", 1, "--json"]
     with monkeypatch.context() as patch:
         patch.setattr(measure, "forget", breaking)
         first = cli(*arguments)
     assert first.status == 3 and "neggrad failed: RuntimeError: out of memory" in first.err
-    assert [cell["status"] for cell in first.json["cells"]] == ["done", "failed", "done"]
-    assert "| neggrad | 0 | n/a |" in (tmp_path / "run/results.md").read_text()
+    assert [cell["status"] for cell in first.json["cells"]] == ["done", "done", "failed", "done"]
+    assert "| neggrad | 0 | n/a |" in (copied / "results.md").read_text()
     second = cli(*arguments)
-    assert second.status == 0 and "2 of 3 cells are already done" in second.err
+    assert second.status == 0 and "3 of 4 cells are already done" in second.err
 
 
-def test_debiasing_is_scored_against_the_references(tmp_path):
+def test_debiasing_is_scored_against_the_references(tmp_path, undrawn):
     file = tmp_path / "debias.toml"
     job = 'embedded = ["coat", "bag"], forget = "label=coat,colour=magenta"'
     file.write_text(HEAD.replace('class = "coat"', job) + "methods = { retrain = {}, gradient-ascent = {} }")
@@ -188,7 +235,7 @@ def test_debiasing_is_scored_against_the_references(tmp_path):
     assert ascent["drops"].keys() >= {"demographic_parity", "equalized_odds", "accuracy_gap"}
 
 
-def test_local_workers_agree_with_one_process(small, manifest, finished, tmp_path):
+def test_local_workers_agree_with_one_process(small, manifest, finished, tmp_path, undrawn):
     assert_agrees(unshortcut.bench(small, out=tmp_path / "run", data={"mine": manifest}, jobs=2), finished)
 
 

@@ -18,7 +18,7 @@ GOOD = f"{DATASET}[methods]\nneggrad = {{}}\n"
 @pytest.mark.parametrize("name", ["cupid", "bias-aware"])
 @pytest.mark.parametrize("profile", ["small", "paper"])
 def test_the_papers_suites_give_every_gradient_method_one_budget(name, profile):
-    suite, _ = read_suite(find_suite(name), profile, None)
+    suite = read_suite(find_suite(name), profile, None)
     budgets = set()
     for variant in (each for row, each in suite.variants.items() if not suite.is_swept(row) and "steps" not in row):
         kind = METHODS[variant.method].options
@@ -30,14 +30,14 @@ def test_the_papers_suites_give_every_gradient_method_one_budget(name, profile):
 
 
 def test_the_sweep_gives_every_method_the_papers_protocol():
-    suite, _ = read_suite(find_suite("cupid"), "small", None)
+    suite = read_suite(find_suite("cupid"), "small", None)
     swept = [variant for row, variant in suite.variants.items() if suite.is_swept(row)]
     at_its_rate = [each for each in swept if each.options == {"lr": 1e-5, "epochs": 1, "batch_size": 64}]
     assert len(swept) == 5 * len(at_its_rate) == 5 * len({each.method for each in swept}) == 40
 
 
 def test_a_plan_takes_seeds_in_turn_and_originals_first():
-    suite, _ = read_suite(find_suite("smoke"), None, 3)
+    suite = read_suite(find_suite("smoke"), None, 3)
     cells = plan(suite, list(suite.datasets), 5)
     assert [cell.seed for cell in cells] == sorted([5, 6, 7] * (len(cells) // 3))
     assert all(cells.index(cell.original) <= index for index, cell in enumerate(cells))
@@ -54,7 +54,7 @@ def test_a_file_from_windows_reads_alike(tmp_path):
 def test_a_profile_changes_only_what_it_names(tmp_path):
     file = tmp_path / "suite.toml"
     file.write_text(f"train = {{ size = 64, epochs = 2 }}\n{GOOD}[profiles.a]\n[profiles.b]\ntrain.size = 32")
-    trainings = [read_suite(file, profile, None)[0].datasets["mine"].train for profile in (None, "b")]
+    trainings = [read_suite(file, profile, None).datasets["mine"].train for profile in (None, "b")]
     assert [(each["size"], each["epochs"]) for each in trainings] == [(64, 2), (32, 2)]
 
 
@@ -65,12 +65,12 @@ def test_a_profile_changes_only_what_it_names(tmp_path):
         ("seeds = ", "as UTF-8 TOML"),
         (DATASET, "has no method"),
         (f"seedz = 2\n{GOOD}", "Nearest: 'seeds'"),
-        (f"seeds = 0\n{GOOD}", "seeds must be a whole number"),
+        (f"seeds = 0\n{GOOD}", "seeds must be at least 1"),
         (f'methods = ["cupid"]\n{DATASET}', "methods must be a table"),
         (f"train.arch = 'resnet19x'\n{GOOD}", "[train]: Unknown timm architecture"),
         (f"train.epochs = 'many'\n{GOOD}", "[train]: Option epochs"),
         (f"budget.trails = 2\n{GOOD}", "Nearest: 'trials'"),
-        (f"figures = ['gradcam']\n{GOOD}", "Nearest: 'grad-cam'"),
+        (f"plots = ['gradcam']\n{GOOD}", "Nearest: 'grad-cam'"),
         (GOOD.replace('"coat"', "7"), "class must be text in quotes"),
         (GOOD.replace('class = "coat"', ""), "Give either class"),
         (GOOD.replace("neggrad", "cupit"), "Nearest: 'cupid'"),

@@ -236,15 +236,8 @@ def test_the_forget_term_is_what_makes_scrub_forget(plain, schedule):
 def test_cupid_names_the_images_of_each_partition_with_their_sharpness(plain):
     details = forget(plain, "cupid", ONLY_CLASS, k=25, lr=0, steps=1, sharpness="exact").record["details"]
     listed, images = details["images"], as_images(ONLY_CLASS)
-    measured = dict(
-        zip(
-            images.table["file_name"],
-            sharpness(Classifier(plain, TRAIN[:2][0]), images, exact=True).tolist(),
-            strict=True,
-        )
-    )
-    assert [each["sharpness"] for each in listed] == pytest.approx(
-        [measured[each["file_name"]] for each in listed], rel=1e-3
-    )
+    omega = sharpness(Classifier(plain, TRAIN[:2][0]), images, exact=True)
+    measured = dict(zip(images.table["file_name"], omega.tolist(), strict=True))
+    assert all(each["sharpness"] == pytest.approx(measured[each["file_name"]], rel=1e-3) for each in listed)
     causal, bias = ([each["sharpness"] for each in listed if each["partition"] == side] for side in ("causal", "bias"))
     assert len(causal) == details["causal_images"] == math.ceil(len(listed) / 4) and min(causal) >= max(bias)

@@ -39,7 +39,7 @@ def demo(
         shortcut = find_and_remove(Path("shortcut"), **common)
         data = write_fashion(Path("data"), CLASSES, conflicting=CONFLICTING, seed=seed)
         log.info("4/7 Training another network, on six classes.")
-        train(data, out="original", epochs=10, **TINY_RECIPE, **common)
+        train(data, out="original", **TINY_RECIPE | {"epochs": 10}, **common)
         log.info("5/7 Forgetting the class %r.", FORGOTTEN)
         forget("original", data, FORGOTTEN, out="forgotten", **common)
         log.info("6/7 Retraining without it, as the reference.")

@@ -1,1 +1,1 @@
-"""Suites of experiments: planning their cells, running them, and their tables and plots."""
+"""Suites and studies: running them, keeping what is finished, and their tables and plots."""

@@ -2,10 +2,8 @@
 
 import hashlib
 import io
-import json
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+import unshortcut
 from unshortcut import records
-from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.loading import PathLike
 from unshortcut.outputs import OutputFolder, inventory
@@ -36,9 +34,9 @@ class Folder:
     def manifest(self, dataset: str) -> Path:
         return self.data(dataset) / "manifest.csv"
 
-    def model(self, cell: Cell) -> Path:
-        """The trained model that the cell starts from. Other models are measured and dropped."""
-        return self.path / MODELS_FOLDER / file_name(cell.dataset) / f"seed-{cell.seed}"
+    def model(self, dataset: str, name: str, key: str) -> Path:
+        """The place for a model, where `key` is a digest of what decides it."""
+        return self.path / MODELS_FOLDER / file_name(dataset) / f"{file_name(name)}-{key[:8]}".removesuffix("-")
 
     def load_data(self, dataset: str) -> dict[str, Any] | None:
         file = self.data(dataset) / "data.json"
@@ -47,26 +45,31 @@ class Folder:
     def store_data(self, dataset: str, description: dict[str, Any]) -> None:
         write_whole(self.data(dataset) / "data.json", records.to_json(description))
 
-    def load(self, cell: Cell) -> dict[str, Any] | None:
-        file = self._file(cell, "json")
-        return records.read_json(file) if file.exists() else None
+    def load(self, place: Sequence[str], key: str) -> dict[str, Any] | None:
+        """The cell that was stored under these names, unless `key`, a digest of what decides it, has changed."""
+        file = self._file(place, "json")
+        content = records.read_json(file) if file.exists() else {}
+        return content if content.pop("digest", None) == key else None
 
-    def store(self, cell: Cell, content: dict[str, Any], maps: dict[str, np.ndarray]) -> None:
-        if maps:
+    def store(
+        self, place: Sequence[str], key: str, content: dict[str, Any], maps: dict[str, Any] | None = None
+    ) -> None:
+        # An earlier version of the cell may have left maps.
+        if maps or self._file(place, "npz").exists():
             packed = io.BytesIO()
-            np.savez_compressed(packed, pictures=maps["pictures"], heat=maps["heat"])
-            write_whole(self._file(cell, "npz"), packed.getvalue())
-        write_whole(self._file(cell, "json"), records.to_json(content))
+            np.savez_compressed(packed, **maps or {})
+            write_whole(self._file(place, "npz"), packed.getvalue())
+        write_whole(self._file(place, "json"), records.to_json(content | {"digest": key}))
 
-    def load_maps(self, cell: Cell) -> dict[str, np.ndarray]:
-        file = self._file(cell, "npz")
+    def load_maps(self, place: Sequence[str]) -> dict[str, np.ndarray]:
+        file = self._file(place, "npz")
         if not file.exists():
             return {}
         with np.load(file) as packed:
             return dict(packed)
 
-    def _file(self, cell: Cell, suffix: str) -> Path:
-        return self.path / "cells" / file_name(cell.dataset) / f"seed-{cell.seed}" / f"{file_name(cell.row)}.{suffix}"
+    def _file(self, place: Sequence[str], suffix: str) -> Path:
+        return self.path.joinpath("cells", *map(file_name, place)).with_suffix(f".{suffix}")
 
 
 class Destination(ExitStack):
@@ -75,9 +78,9 @@ class Destination(ExitStack):
     Use it in a `with` block: from `open` to the block's end, no other run can have the folder.
     """
 
-    def __init__(self, out: PathLike, options: dict[str, Any], overwrite: bool, inputs: list[Path]) -> None:
+    def __init__(self, out: PathLike, options: dict[str, Any], overwrite: bool, inputs: Iterable[object]) -> None:
         super().__init__()
-        self._options = {"format_version": records.FORMAT_VERSION, **json.loads(records.to_json(options))}
+        self._options = {"format_version": records.FORMAT_VERSION, "release": unshortcut.__version__, **options}
         self.resumes = not overwrite and (Path(out).expanduser() / OPTIONS_FILE).is_file()
         self.output = OutputFolder(out, overwrite, () if self.resumes else inputs, self.resumes)
         if self.output.path.exists():
@@ -100,16 +103,19 @@ class Destination(ExitStack):
         return Folder(path)
 
     def _refuse_other_options(self) -> None:
-        path = self.output.path
-        if self.resumes and (difference := _difference(records.read(path / OPTIONS_FILE), self._options, "")):
-            raise InputError(
-                f"--out {path} was made with other options: {difference}. Name a new folder, or pass --overwrite."
-            )
+        if not self.resumes:
+            return
+        path, fix = self.output.path, "Name a new folder, or pass --overwrite."
+        stored = records.read(path / OPTIONS_FILE)
+        if stored.get("release") != self._options["release"]:
+            raise InputError(f"--out {path} was made by another release, whose cells this one cannot reuse. {fix}")
+        if difference := _difference(stored, self._options, ""):
+            raise InputError(f"--out {path} was made with other options: {difference}. {fix}")
 
 
 def write_whole(file: Path, content: str | bytes) -> None:
     """Inside an open run's folder, the file is also listed as the run's own, for a later `--overwrite`."""
-    partial = file.with_name(f"{inventory.OUR_PREFIX}{file.name}.{os.getpid()}")
+    partial = inventory.partial_file(file)
     content = content.encode() if isinstance(content, str) else content
     with _writing(file):
         for run in filter(file.is_relative_to, set(_open_runs)):
@@ -144,8 +150,6 @@ def file_name(name: str) -> str:
 def _difference(old: Any, new: Any, path: str) -> str | None:
     if old == new:
         return None
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return f"{path} was {str(old)[:60]} and is now {str(new)[:60]}"
     found = (_difference(old.get(key), new.get(key), f"{path}.{key}".removeprefix(".")) for key in old | new)

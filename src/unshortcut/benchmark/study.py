@@ -3,28 +3,27 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from unshortcut import records
 from unshortcut.api.session import DataSource, Session
-from unshortcut.benchmark.folder import MODELS_FOLDER, Folder, file_name, write_whole
-from unshortcut.benchmark.output.columns import Column
+from unshortcut.benchmark.base import Benchmark, Line, Progress, Tables
+from unshortcut.benchmark.folder import Folder, file_name, write_whole
+from unshortcut.benchmark.suite import Dataset
+from unshortcut.benchmark.workers import Workers
 from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.engine.network import Network
+from unshortcut.errors import unknown
 from unshortcut.models.loading import ModelSource
 from unshortcut.progress import log
 
+__all__ = ["STUDIES", "Line", "Run", "of_study", "study"]
 
-class Line(NamedTuple):
-    """One measurement. Lines with the same table and row are averaged, and results.json also keeps each."""
-
-    table: str
-    row: str
-    seed: int
-    values: dict[str, Any]
+EMBEDDED = "fashion"
+# With half of each class in other classes' colours, so that colour is no strong shortcut.
+_EMBEDDED = Dataset(EMBEDDED, embedded=["t-shirt", "trouser", "pullover", "sneaker", "bag"], conflicting=0.5)
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Run:
     profile: str
     device: str
     folder: Folder
+    # A digest of the code that is studied.
+    code: str = ""
 
     def session(self, data: DataSource) -> Session:
         """For scoring models on the test rows of `data`."""
@@ -65,7 +66,7 @@ class Run:
 
     def model(self, name: str, make: Callable[[Path], object]) -> Path:
         """The folder called `name`, which `make(out)` writes unless it is there."""
-        out = self.folder.path / MODELS_FOLDER / file_name(self.dataset) / file_name(name)
+        out = self.folder.model(self.dataset, name, self.code)
         if not out.exists():
             log.info("%s: making %s.", self.dataset, name)
             make(out)
@@ -73,11 +74,11 @@ class Run:
 
     def kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The JSON object called `name`, which `measure` gives unless it is there."""
-        file = self.folder.path / "cells" / file_name(self.dataset) / f"{file_name(name)}.json"
-        if not file.exists():
+        place = self.dataset, name
+        if self.folder.load(place, self.code) is None:
             log.info("%s: measuring %s.", self.dataset, name)
-            write_whole(file, records.to_json(measure()))
-        return records.read_json(file)
+            self.folder.store(place, self.code, measure())
+        return self.folder.load(place, self.code) or {}
 
 
 Program = Callable[[Run], Iterator[Line]]
@@ -87,8 +88,7 @@ Program = Callable[[Run], Iterator[Line]]
 class Study:
     name: str
     datasets: Sequence[str]
-    # By name: the title, and the columns by their keys in a line's values.
-    tables: Mapping[str, tuple[str, Mapping[str, Column]]]
+    tables: Tables
     seeds: int
     profiles: Sequence[str]
     program: Program
@@ -101,7 +101,7 @@ def study(
     name: str,
     *,
     datasets: Sequence[str],
-    tables: Mapping[str, tuple[str, Mapping[str, Column]]],
+    tables: Tables,
     seeds: int = 1,
     profiles: Sequence[str] = ("small",),
 ) -> Callable[[Program], Program]:
@@ -114,3 +114,27 @@ def study(
         return program
 
     return register
+
+
+def of_study(study: Study, profile: str | None, seeds: range, picks: list[str]) -> tuple[Benchmark, list[str]]:
+    """The study as a benchmark, and the datasets to run. `picks` are datasets, or DATASET/PART."""
+    chosen = profile or study.profiles[0]
+    if chosen not in study.profiles:
+        raise unknown(f"profile of the study {study.name}", chosen, study.profiles)
+    parts = [each.partition("/")[::2] for each in picks]
+    wanted = [name for name, _ in parts] or [EMBEDDED if EMBEDDED in study.datasets else study.datasets[0]]
+    datasets = {name: _EMBEDDED if name == EMBEDDED else Dataset(name) for name in study.datasets}
+
+    def program(folder: Folder, sources: dict[str, Path], device: str, _: Workers) -> Iterator[Progress]:
+        # The embedded images only stand in for real ones, so they are never missed.
+        skipped = [name for name in datasets if name not in (*sources, EMBEDDED)]
+        progress = Progress({name: [] for name in sources}, [], skipped)
+        for name, source in sources.items():
+            classes = [part for dataset, part in parts if dataset == name and part]
+            for line in study.program(Run(name, source, list(seeds), classes, chosen, device, folder)):
+                progress.lines[name].append(line)
+                progress.cells.append({"dataset": name, "status": "done", **line._asdict()})
+                yield progress
+        yield progress
+
+    return Benchmark(study.name, chosen, datasets, study.tables, {"figures": []}, 0, program), wanted

@@ -1,6 +1,6 @@
 """A suite, once its file has been read and checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unshortcut.engine.job import JobKind
@@ -15,17 +15,24 @@ PLOTS = ("shortcut", "partition", "grad-cam")
 @dataclass(frozen=True)
 class Dataset:
     name: str
-    # A class to forget, or else a filter for the biased rows.
-    target: str | None
-    forget: str | None
-    attributes: list[str]
-    seeds: int
-    # Arguments of `train`.
-    train: dict[str, Any]
+    # A class to forget, or else a filter for the biased rows. A study has neither.
+    target: str | None = None
+    forget: str | None = None
+    attributes: list[str] = field(default_factory=list)
+    seeds: int = 1
+    manifest: str | None = None
     # The most rows to keep of each split.
-    limit: dict[str, int]
-    # The classes of the embedded images, for a dataset that needs no manifest.
-    embedded: list[str] | None
+    limit: dict[str, int] = field(default_factory=dict)
+    # For a dataset that needs no manifest: the embedded classes, and the share of each in another's colour.
+    embedded: list[str] | None = None
+    conflicting: float = 0.05
+    # The original is the user's `model`, or else it is trained with these arguments of `train`.
+    train: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    # The verbs' arguments that describe `model`, such as `arch` and `labels`.
+    hints: dict[str, Any] = field(default_factory=dict)
+    base: str | None = None
+    trainer: str | None = None
 
     @property
     def job(self) -> JobKind:
@@ -60,6 +67,8 @@ class Suite:
     tables: list[Table]
     # The names of the plots. Stored runs hold them under this key.
     figures: list[str]
+    # Where the suite's file lies, and so the user's code may too.
+    folder: str
 
     def seed_count(self, table: Table, dataset: str) -> int:
         count = self.datasets[dataset].seeds

@@ -1,27 +1,25 @@
 """SUITE as a TOML file. Everything in it is checked before any work starts."""
 
 import tomllib
-from dataclasses import asdict, fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from unshortcut.algorithms.registry import METHODS, find_method
 from unshortcut.api.train import DEFAULT_ARCH
-from unshortcut.benchmark.output.columns import COLUMNS
-from unshortcut.benchmark.sections import Section, merged
 from unshortcut.benchmark.study import STUDIES
-from unshortcut.benchmark.suite import ORIGINAL, PLOTS, SWEEP, Dataset, Suite, Table, Variant
-from unshortcut.datasets.fashion import CLASSES
-from unshortcut.datasets.filters import parse_filter
+from unshortcut.benchmark.suite import ORIGINAL, SWEEP, Dataset, Suite, Table, Variant
+from unshortcut.benchmark.suite_keys import ModelKeys, ProfilesKeys, SuiteKeys, SweepKeys, TableKeys, require_known
 from unshortcut.engine.search import StepOptions
-from unshortcut.engine.training import Recipe
 from unshortcut.errors import InputError, first_line, unknown
-from unshortcut.models.formats.timm import require_architecture
 from unshortcut.models.loading import PathLike
-from unshortcut.options import build_options
+from unshortcut.options import build_options, expected
 
 PACKAGED = Path(__file__).with_name("suites")
-_KEYS = ("seeds", "plots", "sweep", "train", "budget", "datasets", "methods", "tables")
 _DEFAULT_COLUMNS = {
     "forget": ["retain_accuracy", "forget_accuracy", "recovery.rebias", "recovery.relearn", "verdict"],
     "debias": ["accuracy", "worst_group_accuracy", "drops.demographic_parity", "drops.equalized_odds"],
@@ -37,127 +35,120 @@ def find_suite(suite: PathLike) -> Path:
     return file
 
 
-def read_suite(file: Path, profile: str | None, seeds: int | None) -> tuple[Suite, dict[str, Path]]:
-    """The suite under one profile, by default its first, and the manifests that the file names."""
+def read_suite(file: Path, profile: str | None, seeds: int | None) -> Suite:
+    """The suite under one profile, by default its first."""
     try:
-        top = Section(tomllib.loads(file.read_text(encoding="utf-8-sig")), str(file))
+        content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the suite {file} as UTF-8 TOML: {first_line(error)}.") from error
-    top.allow(*_KEYS, "profiles")
-    profiles = top.sections("profiles")
-    profile = profile or next(iter(profiles), None)
-    if profile is not None:
-        top.require_known("profile", [profile], profiles)
-        profiles[profile].allow(*_KEYS)
-        top = Section(merged(top.values, profiles[profile].values), top.origin)
-    parts = top.sections("datasets")
-    if not parts:
-        raise top.error("The suite has no dataset. Add a table such as [datasets.mine].")
-    datasets = {name: _dataset(name, part, top, seeds) for name, part in parts.items()}
-    budget = top.section("budget")
-    with budget.blamed():
-        build_options(StepOptions, budget.values, "the budget")
-    variants = {name: _variant(name, part, budget.values) for name, part in top.sections("methods").items()}
-    if not variants:
-        raise top.error("The suite has no method. Under [methods], add a line such as cupid = {}.")
-    skipped = {name: part.names("skip") for name, part in parts.items()}
-    for name, part in parts.items():
-        part.require_known("row", skipped[name], variants)
-    described = top.sections("tables") or {"results": top.section("tables")}
-    tables = [_table(name, part, datasets, variants, skipped) for name, part in described.items()]
-    if "sweep" in top.values:
-        swept = _swept(top.section("sweep"), variants)
-        variants |= swept
-        table = {key: value for key, value in top.section("sweep").values.items() if key in ("datasets", "seeds")}
-        table |= {"title": "Every method at fixed rates", "rows": [ORIGINAL, *swept], "columns": _SWEPT_COLUMNS}
-        tables.append(_table(SWEEP, Section(table, top.origin, "sweep"), datasets, variants, skipped))
-    plots = top.names("plots")
-    top.require_known("plot", plots, PLOTS)
-    manifests = {name: text for name, part in parts.items() if (text := part.text("manifest"))}
-    suite = Suite(file.stem, profile, datasets, variants, tables, plots)
-    return suite, {name: file.parent / Path(text).expanduser() for name, text in manifests.items()}
+    with _blamed(file):
+        whole = ProfilesKeys.model_validate(content)
+        profile = profile or next(iter(whole.profiles), None)
+        require_known("profile", filter(None, [profile]), whole.profiles)
+        keys = SuiteKeys.model_validate(_merged(whole.model_extra or {}, whole.profiles.get(profile or "", {})))
+    folder, datasets, variants, tables = file.absolute().parent, {}, {}, []
+    for name, part in keys.datasets.items():
+        with _blamed(file, "datasets", name):
+            require_known("row", part.skip, keys.methods)
+            datasets[name] = _dataset(name, keys, folder, seeds)
+    for name, row in keys.methods.items():
+        with _blamed(file, "methods", name):
+            variants[name] = _variant(name, row.method or name, row.model_extra or {}, keys.budget)
+    for name, table in (keys.tables or {"results": TableKeys()}).items():
+        with _blamed(file, "tables", name):
+            tables.append(_table(name, table, keys, datasets, variants))
+    if keys.sweep:
+        with _blamed(file, SWEEP):
+            swept, table = _sweep(keys.sweep, variants)
+            variants |= swept
+            tables.append(_table(SWEEP, table, keys, datasets, variants))
+    return Suite(file.stem, profile, datasets, variants, tables, keys.plots, str(folder))
 
 
-def _dataset(name: str, part: Section, top: Section, seeds: int | None) -> Dataset:
-    part.allow("manifest", "embedded", "class", "forget", "attribute", "seeds", "limit", "train", "skip")
-    target, forget, attributes = part.text("class"), part.text("forget"), part.names("attribute")
-    if (target is None) == (forget is None):
-        raise part.error('Give either class = "NAME" to forget a class, or forget = "FILTER" to debias.')
-    if forget:
-        with part.blamed():
-            parse_filter(forget)
-        if not attributes:
-            raise part.error('Debiasing is scored by group. Add attribute = "COLUMN".')
-    limit = part.section("limit")
-    limit.allow("train", "val", "test")
-    part.require_known("embedded class", part.names("embedded"), CLASSES)
-    if len(part.names("embedded")) == 1:
-        raise part.error("embedded needs two classes or more.")
-    own_seeds = part.count("seeds") or top.count("seeds") or 1
+@contextmanager
+def _blamed(file: Path, *place: str) -> Iterator[None]:
+    """Name the file and its table in an error, in one line."""
+
+    def blame(path: list[str], message: object) -> InputError:
+        return InputError(f"{file}, [{'.'.join(path)}]: {message}" if path else f"{file}: {message}")
+
+    try:
+        yield
+    except InputError as error:
+        raise blame(list(place), error) from error.__cause__
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = [key for key in first["loc"] if isinstance(key, str)]
+        if first["type"] == "value_error":
+            raise blame(path, first["ctx"]["error"]) from None
+        raise blame(path[:-1], f"{path[-1]} must be {expected(error)}, but got {first['input']!r}.") from None
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key. Anything else is replaced."""
+    return base | {
+        key: _merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in changes.items()
+    }
+
+
+def _dataset(name: str, suite: SuiteKeys, folder: Path, seeds: int | None) -> Dataset:
+    keys = suite.datasets[name]
+    given = {key: getattr(keys, key) or getattr(suite, key) for key in ModelKeys.model_fields if key != "train"}
+    given = {key: value for key, value in given.items() if value}
+    for key in given.keys() & {"model", "base", "labels", "preprocess", "label_map"}:
+        # What is no file beside the suite may be a hub id.
+        if isinstance(given[key], str) and (path := folder / Path(given[key]).expanduser()).exists():
+            given[key] = str(path)
+    if given and "model" not in given:
+        raise InputError(f'{min(given)} describes a model of your own. Add model = "FILE", or use the table `train`.')
+    if given and keys.train.arguments():
+        raise InputError("Give either model or train: a model of your own is not trained again.")
     return Dataset(
         name=name,
-        target=target,
-        forget=forget,
-        attributes=attributes,
-        seeds=seeds or own_seeds,
-        train={"arch": DEFAULT_ARCH} | _training(top.section("train")) | _training(part.section("train")),
-        limit={split: count for split in limit.values if (count := limit.count(split))},
-        embedded=part.names("embedded") or None,
+        target=keys.target,
+        forget=keys.forget,
+        attributes=keys.attribute,
+        seeds=seeds or keys.seeds or suite.seeds,
+        manifest=keys.manifest and str(folder / Path(keys.manifest).expanduser()),
+        limit=keys.limit.model_dump(exclude_none=True),
+        embedded=keys.embedded or None,
+        train={} if given else {"arch": DEFAULT_ARCH} | suite.train.arguments() | keys.train.arguments(),
+        model=given.pop("model", None),
+        base=given.pop("base", None),
+        trainer=given.pop("trainer", None),
+        hints=given,
     )
 
 
-def _training(part: Section) -> dict[str, Any]:
-    names = [field.name for field in fields(Recipe)]
-    part.allow("arch", "size", *names)
-    given = {"arch": part.text("arch"), "size": part.count("size")}
-    with part.blamed():
-        require_architecture(part.values.get("arch", DEFAULT_ARCH))
-        recipe = build_options(Recipe, {key: part.values[key] for key in names if key in part.values}, "train")
-    return {key: value for key, value in (asdict(recipe) | given).items() if key in part.values}
+def _variant(row: str, name: str, options: dict[str, Any], budget: dict[str, Any]) -> Variant:
+    if row == ORIGINAL:
+        raise InputError(f"The row {ORIGINAL!r} is the trained model. Give this one another name.")
+    require_known("method", [name], METHODS)
+    kind = METHODS[name].options
+    options = budget | options if issubclass(kind, StepOptions) else options
+    typed = asdict(build_options(kind, options, name))
+    return Variant(name, {key: typed[key] for key in (key.replace("-", "_") for key in options)})
 
 
-def _variant(name: str, part: Section, budget: dict[str, Any]) -> Variant:
-    if name == ORIGINAL:
-        raise part.error(f"The row {ORIGINAL!r} is the trained model. Give this one another name.")
-    method_name = part.text("method") or name
-    part.require_known("method", [method_name], METHODS)
-    method = METHODS[method_name]
-    options = {key: value for key, value in part.values.items() if key != "method"}
-    if issubclass(method.options, StepOptions):
-        options = budget | options
-    with part.blamed():
-        typed = asdict(build_options(method.options, options, method.name))
-    return Variant(method.name, {key: typed[key] for key in (key.replace("-", "_") for key in options)})
-
-
-def _swept(part: Section, variants: dict[str, Variant]) -> dict[str, Variant]:
-    part.allow("methods", "rates", "options", "datasets", "seeds")
-    names, rates = part.names("methods"), part.values.get("rates")
-    if not (names and isinstance(rates, list) and rates and all(type(rate) in (int, float) for rate in rates)):
-        raise part.error('A sweep needs methods and rates, such as methods = ["neggrad"] and rates = [1e-5, 1e-4].')
-    rows = {
-        f"{name} at {rate:g}": part.section("options").values | {"method": name, "lr": rate}
-        for name in names
-        for rate in rates
-    }
-    for taken in rows.keys() & variants.keys():
-        raise part.error(f"The sweep makes the row {taken!r}. Give the one under [methods] another name.")
-    return {row: _variant(row, Section(values, part.origin, part.path), {}) for row, values in rows.items()}
+def _sweep(keys: SweepKeys, variants: dict[str, Variant]) -> tuple[dict[str, Variant], TableKeys]:
+    points = {f"{name} at {rate:g}": (name, rate) for name in keys.methods for rate in keys.rates}
+    for taken in points.keys() & variants.keys():
+        raise InputError(f"The sweep makes the row {taken!r}. Give the one under [methods] another name.")
+    swept = {row: _variant(row, name, keys.options | {"lr": rate}, {}) for row, (name, rate) in points.items()}
+    title, rows = "Every method at fixed rates", [ORIGINAL, *swept]
+    return swept, TableKeys(title=title, datasets=keys.datasets, rows=rows, columns=_SWEPT_COLUMNS, seeds=keys.seeds)
 
 
 def _table(
-    name: str, part: Section, datasets: dict[str, Dataset], variants: dict[str, Variant], skipped: dict[str, list[str]]
+    name: str, keys: TableKeys, suite: SuiteKeys, datasets: dict[str, Dataset], variants: dict[str, Variant]
 ) -> Table:
-    part.allow("title", "datasets", "rows", "columns", "seeds")
-    chosen, named = part.names("datasets") or list(datasets), part.names("rows") or [ORIGINAL, *variants]
-    part.require_known("dataset", chosen, datasets)
-    part.require_known("row", named, [ORIGINAL, *variants])
-    rows = {dataset: [row for row in named if row not in skipped[dataset]] for dataset in chosen}
-    with part.blamed():
-        for dataset, its_rows in rows.items():
-            for row in filter(variants.__contains__, its_rows):
-                find_method(variants[row].method, datasets[dataset].job)
+    chosen, named = keys.datasets or list(datasets), keys.rows or [ORIGINAL, *variants]
+    require_known("dataset", chosen, datasets)
+    require_known("row", named, [ORIGINAL, *variants])
+    rows = {dataset: [row for row in named if row not in suite.datasets[dataset].skip] for dataset in chosen}
+    for dataset, its_rows in rows.items():
+        for row in filter(variants.__contains__, its_rows):
+            find_method(variants[row].method, datasets[dataset].job)
     usual = [column for dataset in chosen for column in _DEFAULT_COLUMNS[datasets[dataset].job]]
-    columns = part.names("columns") or list(dict.fromkeys(usual))
-    part.require_known("column", columns, COLUMNS)
-    return Table(name, part.text("title") or name, rows, columns, part.count("seeds"))
+    return Table(name, keys.title or name, rows, keys.columns or list(dict.fromkeys(usual)), keys.seeds)

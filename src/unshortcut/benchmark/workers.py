@@ -9,25 +9,28 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
-from unshortcut.benchmark.experiments.measure import Measured, Task, measure
 from unshortcut.errors import InputError, first_line
+
+Work = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Workers:
-    submit: Callable[[Task], Future[Measured]]
+    # Starts `work(argument)`.
+    submit: Callable[[Work, Any], Future[Any]]
     # How many cells to hand over at once.
     width: int
 
 
 @contextmanager
 def this_process() -> Iterator[Workers]:
-    def submit(task: Task) -> Future[Measured]:
-        future: Future[Measured] = Future()
-        future.set_result(measure(task))
+    def submit(work: Work, argument: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(work(argument))
         return future
 
     yield Workers(submit, 1)
@@ -41,13 +44,13 @@ def local_processes(count: int) -> Iterator[Workers]:
     threads = max(1, torch.get_num_threads() // count)
     pools = [ProcessPoolExecutor(count, context, _start_worker, (threads, stop))]
 
-    def submit(task: Task) -> Future[Measured]:
+    def submit(work: Work, argument: Any) -> Future[Any]:
         try:
-            return pools[-1].submit(measure, task)
+            return pools[-1].submit(work, argument)
         except BrokenExecutor:
             # A worker was killed, usually for memory. The cells in flight fail, and the rest go on.
             pools.append(ProcessPoolExecutor(count, context, _start_worker, (threads, stop)))
-            return pools[-1].submit(measure, task)
+            return pools[-1].submit(work, argument)
 
     with stop, keep_going:
         yield Workers(submit, count)
@@ -78,7 +81,11 @@ def ray_cluster(address: str, device: str) -> Iterator[Workers]:
             f"Cannot reach a Ray cluster at {address}: {first_line(error)}. Start one with `ray start --head`."
         ) from error
     try:
-        remote = ray.remote(num_cpus=1, num_gpus=int(device == "cuda"))(measure)
-        yield Workers(lambda task: remote.remote(task).future(), sys.maxsize)
+        remote = ray.remote(num_cpus=1, num_gpus=int(device == "cuda"))(_call)
+        yield Workers(lambda work, argument: remote.remote(work, argument).future(), sys.maxsize)
     finally:
         ray.shutdown()
+
+
+def _call(work: Work, argument: Any) -> Any:
+    return work(argument)

@@ -1,4 +1,4 @@
-"""A cell is one model: a dataset, a seed and a row of a table."""
+"""A cell of a suite is one model: a dataset, a seed and a row of a table."""
 
 from dataclasses import dataclass
 
@@ -18,19 +18,19 @@ class Cell:
     def original(self) -> "Cell":
         return Cell(self.dataset, self.seed, ORIGINAL)
 
+    @property
+    def place(self) -> tuple[str, ...]:
+        """Where a run's folder keeps it."""
+        return self.dataset, f"seed-{self.seed}", self.row
 
-def cells_of(suite: Suite, table: Table, dataset: str, row: str, first_seed: int) -> list[Cell]:
-    return [Cell(dataset, first_seed + turn, row) for turn in range(suite.seed_count(table, dataset))]
+
+def cells_of(suite: Suite, table: Table, dataset: str, first_seed: int) -> list[Cell]:
+    seeds = range(first_seed, first_seed + suite.seed_count(table, dataset))
+    return [Cell(dataset, seed, row) for row in table.rows.get(dataset, []) for seed in seeds]
 
 
 def plan(suite: Suite, datasets: list[str], first_seed: int) -> list[Cell]:
     """Every cell that a table shows, once. A seed comes before the next, so a short run fills whole tables."""
-    shown = [
-        cell
-        for table in suite.tables
-        for dataset in datasets
-        for row in table.rows.get(dataset, [])
-        for cell in cells_of(suite, table, dataset, row, first_seed)
-    ]
+    shown = (cell for table in suite.tables for name in datasets for cell in cells_of(suite, table, name, first_seed))
     cells = dict.fromkeys(each for cell in shown for each in (cell.original, cell))
     return sorted(cells, key=lambda cell: (cell.seed, datasets.index(cell.dataset)))

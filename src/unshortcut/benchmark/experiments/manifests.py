@@ -1,4 +1,4 @@
-"""A suite's datasets: reading them, cutting them down to `limit`, and keeping the rows that were used."""
+"""A benchmark's datasets: reading them, cutting them down to `limit`, and keeping the rows that were used."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from unshortcut.api.session import Session
 from unshortcut.benchmark.folder import Folder, copy_whole, write_whole
 from unshortcut.benchmark.suite import Dataset
 from unshortcut.datasets.fashion import write_fashion
@@ -18,7 +19,7 @@ from unshortcut.errors import InputError, unknown
 
 
 @dataclass(frozen=True)
-class Rows:
+class CheckedData:
     """The checked rows of one dataset. Embedded images wait in `scratch` until the run's folder exists."""
 
     listing: Listing
@@ -26,14 +27,17 @@ class Rows:
     scratch: Path | None
 
 
-def read_rows(dataset: Dataset, source: Path | None, scratch: Path, seed: int) -> Rows:
-    listing = read_listing(source or write_fashion(scratch, dataset.embedded or (), seed=seed))
-    if listing.fetch_item or listing.multi_label:
+def read_rows(dataset: Dataset, source: Path | None, scratch: Path, seed: int) -> CheckedData:
+    data = source or write_fashion(scratch, dataset.embedded or (), conflicting=dataset.conflicting, seed=seed)
+    listing = read_listing(data)
+    if (listing.fetch_item or listing.multi_label) and (dataset.target or dataset.forget):
         raise InputError(f"{source} cannot be benchmarked: bench needs image files with one label each, in a manifest.")
     try:
         keys = ["label", *listing.attribute_columns(dataset.attributes)]
         listing = replace(listing, table=limited(listing.table, keys, dataset.limit, seed))
         _check(dataset, listing.table)
+        if dataset.model:
+            Session(data, {**dataset.hints, "device": "cpu"}, reads_test=True).open(dataset.model)  # type: ignore[typeddict-item]
     except InputError as error:
         raise InputError(f"Dataset {dataset.name}: {error}") from None
     counts = listing.table.groupby([*keys, "split"]).size()
@@ -41,7 +45,7 @@ def read_rows(dataset: Dataset, source: Path | None, scratch: Path, seed: int) -
         {"label": label, "attribute": " / ".join(values) or None, "split": split, "count": count}
         for (label, *values, split), count in counts.items()
     ]
-    return Rows(listing, {"hash": listing.verify(), "groups": groups}, None if source else scratch)
+    return CheckedData(listing, {"hash": listing.verify(), "groups": groups}, None if source else scratch)
 
 
 def limited(table: pd.DataFrame, keys: list[str], limit: dict[str, int], seed: int) -> pd.DataFrame:
@@ -56,20 +60,20 @@ def limited(table: pd.DataFrame, keys: list[str], limit: dict[str, int], seed: i
     return table[by_group.rank(method="first") <= np.ceil((by_group.transform("size") * shares).round(6))]
 
 
-def keep(rows: Rows, dataset: Dataset, folder: Folder) -> None:
+def keep(rows: CheckedData, dataset: str, folder: Folder) -> None:
     """Write the manifest that the cells read. It is written on every run, so the images may have moved."""
-    stored, table = folder.load_data(dataset.name), rows.listing.table
+    stored, table = folder.load_data(dataset), rows.listing.table
     if stored and stored["hash"] != rows.description["hash"]:
         raise InputError(
-            f"--out {folder.path} was made with other images or rows for {dataset.name}. "
+            f"--out {folder.path} was made with other images or rows for {dataset}. "
             "Name a new folder, or pass --overwrite."
         )
     if rows.scratch:
         table = table.assign(file_name=[Path(name).relative_to(rows.scratch) for name in table["file_name"]])
         if not stored:
-            copy_whole(rows.scratch, folder.data(dataset.name))
-    write_whole(folder.manifest(dataset.name), table.to_csv(index=False))
-    folder.store_data(dataset.name, rows.description)
+            copy_whole(rows.scratch, folder.data(dataset))
+    write_whole(folder.manifest(dataset), table.to_csv(index=False))
+    folder.store_data(dataset, rows.description)
 
 
 def _check(dataset: Dataset, table: pd.DataFrame) -> None:

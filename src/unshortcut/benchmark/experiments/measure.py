@@ -1,8 +1,9 @@
 """One cell's work: make its model with the ordinary verbs, and audit it once."""
 
+import json
 import time
 import traceback
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -28,22 +29,22 @@ from unshortcut.benchmark.experiments import paper_measures
 from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
-from unshortcut.caveats import Notes
 from unshortcut.datasets.filters import parse_filter
 from unshortcut.errors import InputError, first_line
 from unshortcut.metrics.estimates import with_intervals
 from unshortcut.models.hardware import has_bfloat16, repeatable
-from unshortcut.models.loading import ModelHints, load_model
 
 
 @dataclass(frozen=True)
-class Task:
+class Experiment:
     """All that a worker needs. It reads the manifest and the original from the run's folder."""
 
     suite: Suite
     cell: Cell
     folder: Folder
     device: str
+    # A digest of the dataset's rows, and of whatever else decides its originals.
+    inputs: str
     # Pictures are drawn for the first seed only.
     is_pictured: bool
 
@@ -51,15 +52,24 @@ class Task:
     def dataset(self) -> Dataset:
         return self.suite.datasets[self.cell.dataset]
 
+    @property
+    def manifest(self) -> Path:
+        return self.folder.manifest(self.cell.dataset)
+
+    @property
+    def original(self) -> str | Path:
+        """The model that the cell starts from. Other models are measured and dropped."""
+        return self.dataset.model or self.folder.model(self.cell.dataset, f"seed-{self.cell.seed}", self.inputs)
+
 
 class Measured(NamedTuple):
     content: dict[str, Any]
     maps: dict[str, np.ndarray]
 
 
-def measure(task: Task) -> Measured:
+def measure(experiment: Experiment) -> Measured:
     try:
-        return _measure(task)
+        return _measure(experiment)
     except Exception as error:  # Whatever one cell does wrong, the run reports it and goes on.
         return failure(error)
 
@@ -71,36 +81,34 @@ def failure(error: BaseException) -> Measured:
     return Measured(content | {"traceback": "".join(traceback.format_exception(error))}, {})
 
 
-def _measure(task: Task) -> Measured:
-    cell, dataset = task.cell, task.dataset
-    _warm_up(task.device, any(variant.method == "lora" for variant in task.suite.variants.values()))
-    result = _train(task) if cell.row == ORIGINAL else _unlearn(task)
+def _measure(experiment: Experiment) -> Measured:
+    cell, dataset = experiment.cell, experiment.dataset
+    _warm_up(experiment.device, any(variant.method == "lora" for variant in experiment.suite.variants.values()))
+    model = _original(experiment) if cell.row == ORIGINAL else _unlearn(experiment).model
     start = time.perf_counter()
-    stored_data = task.folder.load_data(dataset.name) or {}
-    session = _session(task.folder.manifest(dataset.name), stored_data["hash"], task.device)
+    session = _session(
+        experiment.manifest, experiment.inputs, json.dumps(dataset.hints | {"device": experiment.device})
+    )
     conditions = parse_filter(dataset.forget) if dataset.forget else None
     with repeatable(cell.seed, session.device):
-        stored = load_model(task.folder.model(cell), ModelHints(), session.notes)
-        if result:
-            stored = replace(stored, module=result.model, record=result.record)
-        is_swept = task.suite.is_swept(cell.row)
+        is_swept = experiment.suite.is_swept(cell.row)
         columns = [] if is_swept else session.listing.attribute_columns(dataset.attributes)
-        joined = {"model": session.join(stored)}
-        rows = ScoredRows(session, joined["model"], as_names(dataset.target), columns, cell.seed)
-        subject, evidence = rows.subject(joined["model"]), {}
+        bound = session.open(model)
+        rows = ScoredRows(session, bound, as_names(dataset.target), columns, cell.seed)
+        subject, evidence = rows.subject(bound), {}
         figures = model_figures(subject, conditions)
         if subject.classes and not is_swept:
             recovery = recover(subject, "weights")
             figures["recovery"], evidence["evidence"] = recovery.figures, asdict(recovery.evidence)
-        if subject.classes and cell.row == ORIGINAL and (base := base_of(session, joined, None)):
+        if subject.classes and cell.row == ORIGINAL and (base := base_of(session, {"model": bound}, dataset.base)):
             evidence["base_evidence"] = asdict(recover(rows.subject(base), "weights").evidence)
         if columns:
             probed = with_intervals(attribute_probe=attribute_probe(subject))
             figures |= probed | {"intervals": figures["intervals"] | probed["intervals"]}
-        studied = _studies(task, subject)
-        is_pictured = task.is_pictured and "grad-cam" in task.suite.figures and not is_swept
+        studied = _studies(experiment, session, subject)
+        is_pictured = experiment.is_pictured and "grad-cam" in experiment.suite.figures and not is_swept
         maps = paper_measures.attention(subject, conditions) if is_pictured else {}
-    record = {key: value for key, value in stored.record.items() if key != "curves"}
+    record = {key: value for key, value in bound.stored.record.items() if key != "curves"}
     content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied} | evidence
     content |= {"class_count": len(subject.test.labels.unique()), "measuring_seconds": time.perf_counter() - start}
     # A value that JSON cannot hold must fail here, as this cell's error.
@@ -108,48 +116,50 @@ def _measure(task: Task) -> Measured:
     return Measured(content, maps)
 
 
-def _train(task: Task) -> Result | None:
-    """None when a run that was killed later in this cell has left the model."""
-    cell, out = task.cell, task.folder.model(task.cell)
-    if out.exists():
-        return None
-    manifest, dataset = task.folder.manifest(cell.dataset), task.dataset
-    return train(manifest, out=out, attributes=dataset.attributes, seed=cell.seed, device=task.device, **dataset.train)
+def _original(experiment: Experiment) -> str | Path:
+    """A run that was killed later in this cell has left the model."""
+    dataset, out = experiment.dataset, experiment.original
+    if not (dataset.model or Path(out).exists()):
+        common: dict[str, Any] = {
+            "attributes": dataset.attributes,
+            "seed": experiment.cell.seed,
+            "device": experiment.device,
+        }
+        train(experiment.manifest, out=out, **common, **dataset.train)
+    return out
 
 
-def _unlearn(task: Task) -> Result:
-    cell, dataset, variant = task.cell, task.dataset, task.suite.variants[task.cell.row]
-    original, manifest = task.folder.model(cell), task.folder.manifest(cell.dataset)
-    if not original.exists():
+def _unlearn(experiment: Experiment) -> Result:
+    dataset, variant = experiment.dataset, experiment.suite.variants[experiment.cell.row]
+    if not (dataset.model or Path(experiment.original).exists()):
         raise InputError("The original model could not be trained.")
-    common: dict[str, Any] = {"method": variant.method, "options": variant.options}
-    common |= {"seed": cell.seed, "device": task.device}
+    common: dict[str, Any] = {"method": variant.method, "options": variant.options, "base": dataset.base}
+    common |= {"seed": experiment.cell.seed, "device": experiment.device, **dataset.hints}
     if dataset.target:
-        return forget(original, manifest, dataset.target, **common)
-    return debias(original, manifest, dataset.attributes, forget=dataset.forget, **common)
+        return forget(experiment.original, experiment.manifest, dataset.target, **common)
+    return debias(experiment.original, experiment.manifest, dataset.attributes, forget=dataset.forget, **common)
 
 
-def _studies(task: Task, subject: Subject) -> dict[str, Any]:
+def _studies(experiment: Experiment, session: Session, subject: Subject) -> dict[str, Any]:
     """What the CUPID paper's figures need beyond an audit."""
-    wanted = set(task.suite.figures)
+    wanted = set(experiment.suite.figures)
     studied: dict[str, Any] = {}
     if not (subject.classes and subject.attributes):
         return {}
-    if task.cell.row == ORIGINAL and wanted & {"shortcut", "partition"}:
+    if experiment.cell.row == ORIGINAL and wanted & {"shortcut", "partition"}:
         studied |= {
             "learning": paper_measures.learning(subject),
             "sharpness": paper_measures.sharpness_by_side(subject),
         }
-    if task.cell.row == "neggrad" and "shortcut" in wanted:
-        original = load_model(task.folder.model(task.cell), ModelHints(), Notes())
-        studied["ascent"] = paper_measures.ascent(subject, original.module)
+    if experiment.cell.row == "neggrad" and "shortcut" in wanted:
+        studied["ascent"] = paper_measures.ascent(subject, session.open(experiment.original).model)
     return studied
 
 
 @lru_cache(maxsize=1)
-def _session(manifest: Path, data_hash: str, device: str) -> Session:
+def _session(manifest: Path, inputs: str, shared: str) -> Session:
     """Audits of one dataset share its decoded images. Methods do not, since decoding is part of their time."""
-    return Session(manifest, {"device": device}, reads_test=True)
+    return Session(manifest, json.loads(shared), reads_test=True)
 
 
 @cache

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from unshortcut.algorithms.forget.cupid import sharpest
 from unshortcut.auditing.diagnosis.gradcam import grad_cam
@@ -32,7 +31,9 @@ PICTURES = 4
 
 
 def learning(subject: Subject) -> list[dict[str, Any]]:
-    """Figure 1a: accuracy by epoch over all classes, from the training record."""
+    """Figure 1a: accuracy by epoch over all classes, from the training record. A user's own model has none."""
+    if not subject.record.get("curves"):
+        return []
     usual = usual_values(subject.train, subject.attributes)
     index_of = dict(zip(subject.train.table["label"], subject.train.labels.tolist(), strict=True))
     curves = pd.DataFrame(subject.record["curves"])
@@ -44,12 +45,12 @@ def learning(subject: Subject) -> list[dict[str, Any]]:
     ]
 
 
-def ascent(subject: Subject, original: nn.Module) -> list[dict[str, Any]]:
+def ascent(subject: Subject, original: Classifier) -> list[dict[str, Any]]:
     """Figure 1b: NegGrad again at the rate that it chose, run half as long again, watched on test images."""
     options = subject.record["options"]
     if not options["steps"]:
         return []
-    network = Network(Classifier(original, subject.model.example), options["layers"])
+    network = Network(original, options["layers"])
     watched = _watched(subject)
     sides = _sides(subject, watched)
     stepper = Stepper(options["lr"], math.ceil(1.5 * options["steps"]), options["optimizer"], options["weight_decay"])

@@ -1,14 +1,15 @@
 """The results as JSON, CSV, Markdown and LaTeX. Users' names stay text in each."""
 
-import csv
-import io
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from unshortcut import records
 from unshortcut.benchmark.folder import write_whole
-from unshortcut.benchmark.output.text import LEGEND, by_dataset, directions, grid, one_line, shortfalls, shown
+from unshortcut.benchmark.output.text import LEGEND, by_dataset, directions, grid, heading, one_line, shortfalls, shown
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
@@ -18,6 +19,7 @@ _LATEX = str.maketrans(
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
 )
 _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_CSV_COLUMNS = ["table", "dataset", "method", "metric", "mean", "sd", "seeds", "text"]
 
 
 def write_tables(results: dict[str, Any], folder: Path) -> None:
@@ -26,49 +28,50 @@ def write_tables(results: dict[str, Any], folder: Path) -> None:
         write_whole(folder / f"results.{suffix}", render(results))
 
 
+def as_frame(table: dict[str, Any], rows: list[dict[str, Any]], escape: Callable[[str], str]) -> pd.DataFrame:
+    header, *lines = (list(map(escape, line)) for line in grid(table, rows))
+    return pd.DataFrame(lines, columns=header)
+
+
 def as_csv(results: dict[str, Any]) -> str:
     """One line per figure, which a spreadsheet can pivot."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["table", "dataset", "method", "metric", "mean", "sd", "seeds", "text"])
-    for table in results["tables"]:
-        for row in table["rows"]:
-            names = [_spreadsheet(name) for name in (table["name"], row["dataset"], row["row"])]
-            for key, value in row["values"].items():
-                words = shown(value, None) if value.get("counts") else None
-                writer.writerow([*names, key, value.get("mean"), value.get("sd"), value["seeds"], words])
-    return text.getvalue()
+    lines = [
+        {"table": _spreadsheet(table["name"]), "dataset": _spreadsheet(row["dataset"])}
+        | {"method": _spreadsheet(row["row"]), "metric": key, **value}
+        | {"text": _spreadsheet(shown(value, None)) if value.get("counts") else None}
+        for table in results["tables"]
+        for row in table["rows"]
+        for key, value in row["values"].items()
+    ]
+    return str(pd.DataFrame(lines, columns=_CSV_COLUMNS).to_csv(index=False, lineterminator="\n"))
 
 
 def as_markdown(results: dict[str, Any]) -> str:
-    blocks = [f"# {_markdown(_heading(results))}", LEGEND]
+    blocks = [f"# {_markdown(heading(results))}", LEGEND]
     if lacking := shortfalls(results):
         blocks.append("\n".join(f"- {_markdown(line)}" for line in lacking))
     for table in results["tables"]:
         blocks += [f"## {_markdown(table['title'])}", directions(table)]
         for dataset, rows in by_dataset(table).items():
-            header, *lines = ([_markdown(cell) for cell in line] for line in grid(table, rows))
-            lines = [header, ["---", *["--:"] * (len(header) - 1)], *lines]
-            blocks += [f"### {_markdown(dataset)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+            frame = as_frame(table, rows, _markdown)
+            blocks += [
+                f"### {_markdown(dataset)}",
+                frame.to_markdown(index=False, disable_numparse=True, stralign=None),
+            ]
     return "\n\n".join(blocks) + "\n"
 
 
 def as_latex(results: dict[str, Any]) -> str:
-    lines = [
-        f"% {one_line(line)}" for line in (_heading(results), r"Needs \usepackage{booktabs}.", *shortfalls(results))
-    ]
+    comments = (heading(results), r"Needs \usepackage{booktabs}.", *shortfalls(results))
+    blocks = ["".join(f"% {one_line(line)}\n" for line in comments)]
     for table in results["tables"]:
         for dataset, rows in by_dataset(table).items():
-            header, *body = (" & ".join(map(_latex, line)) + r" \\" for line in grid(table, rows))
             caption = _latex(f"{table['title']}: {dataset}. {LEGEND} {directions(table)}")
-            lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
-            lines += [rf"\begin{{tabular}}{{l{'r' * (len(table['columns']) + 1)}}}", r"\toprule", header, r"\midrule"]
-            lines += [*body, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
-
-
-def _heading(results: dict[str, Any]) -> str:
-    return f"Suite {results['suite']}" + (f", profile {results['profile']}" if results["profile"] else "")
+            style, columns = as_frame(table, rows, _latex).style.hide(), "l" + "r" * (len(table["columns"]) + 1)
+            blocks.append(
+                style.to_latex(column_format=columns, position_float="centering", hrules=True, caption=caption)
+            )
+    return "\n".join(blocks)
 
 
 def _spreadsheet(text: str) -> str:

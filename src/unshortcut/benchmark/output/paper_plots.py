@@ -20,17 +20,12 @@ _FLATTEST = 1e-10
 
 def shortcut(dataset: str, cells: Cells, rows: list[str]) -> Figure | None:
     """Figure 1: how the shortcut is learned, how it is forgotten, and whether sharpness reveals it."""
-    if not _studied(cells, "learning"):
+    if not _studied(cells, "sharpness"):
         return None
     figure = Figure(figsize=(12, 6.8))
     figure.suptitle(f"Shortcut learning and unlearning: {one_line(dataset)}")
     (a, loss, accuracy), (c, *histograms) = figure.subplots(2, 3)
-    learning = pd.concat(map(pd.DataFrame, _studied(cells, "learning")))
-    for (split, side), part in learning.groupby(["split", "side"]):
-        style = {"color": _COLOURS[side], "linestyle": "-" if split == "train" else "--", "label": f"{side}, {split}"}
-        _mean_line(a, part, "epoch", "accuracy", **style)
-    a.set(title="(a) Training the original, all classes", xlabel="Epoch", ylabel="Accuracy, %", ylim=(-3, 103))
-    a.legend()
+    _learning(a, _studied(cells, "learning"))
     for axes, key, name in ((loss, "loss", "Loss"), (accuracy, "accuracy", "Accuracy, %")):
         _ascent(axes, _studied(cells, "ascent"), key)
         axes.set(title="(b) NegGrad on the class's test images, by seed", xlabel="Step", ylabel=name)
@@ -110,6 +105,17 @@ def _mean_line(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) ->
     mean, spread = values.mean(), values.std().fillna(0)
     axes.plot(mean.index, mean, marker=".", **style)
     axes.fill_between(mean.index, mean - spread, mean + spread, color=style["color"], alpha=0.15, linewidth=0)
+
+
+def _learning(axes: Axes, runs: list[Any]) -> None:
+    axes.set(title="(a) Training the original, all classes", xlabel="Epoch", ylabel="Accuracy, %", ylim=(-3, 103))
+    if not runs:
+        axes.text(0.5, 0.5, "Needs an original that the suite trained", ha="center", transform=axes.transAxes)
+        return
+    for (split, side), part in pd.concat(map(pd.DataFrame, runs)).groupby(["split", "side"]):
+        style = {"color": _COLOURS[side], "linestyle": "-" if split == "train" else "--", "label": f"{side}, {split}"}
+        _mean_line(axes, part, "epoch", "accuracy", **style)
+    axes.legend()
 
 
 def _ascent(axes: Axes, runs: list[Any], key: str) -> None:

@@ -31,13 +31,16 @@ _HEAT = LinearSegmentedColormap.from_list("heat", [(0.8, 0, 0, 0), (0.9, 0.1, 0,
 _REFERENCES = (ORIGINAL, "retrain", "mask-logit")
 
 
-def write_plots(results: dict[str, Any], run: Folder, out: Path) -> None:
+def write_plots(results: dict[str, Any], run: Folder, out: Path) -> list[Path]:
+    files = []
     with matplotlib.rc_context(_STYLE):
         for name, figure in _plots(results, run):
             if figure:
                 picture = io.BytesIO()
                 figure.savefig(picture, format="png", dpi=130)
-                write_whole(out / "plots" / f"{name}.png", picture.getvalue())
+                files.append(out / "plots" / f"{name}.png")
+                write_whole(files[-1], picture.getvalue())
+    return files
 
 
 def _plots(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure | None]]:
@@ -59,7 +62,9 @@ def _plots(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure |
             yield f"partition-{name}", paper_plots.partition(dataset, cells, suite["variants"])
         if swept and dataset in by_dataset(swept):
             yield f"sweep-{name}", paper_plots.sweep(dataset, by_dataset(swept)[dataset], suite["variants"])
-        maps = {row: run.load_maps(Cell(dataset, results["options"]["seed"], row)) for row in rows}
+        seed = results["options"]["seed"]
+        done = {cell["row"] for cell in cells if cell["seed"] == seed}
+        maps = {row: run.load_maps(Cell(dataset, seed, row).place) for row in rows if row in done}
         yield f"grad-cam-{name}", _grad_cam(dataset, {row: each for row, each in maps.items() if each})
 
 

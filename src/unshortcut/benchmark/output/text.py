@@ -5,6 +5,10 @@ from typing import Any
 LEGEND = "Means ± the standard deviation over seeds. n/a is undefined, or has no finished seed."
 
 
+def heading(results: dict[str, Any]) -> str:
+    return f"Suite {results['suite']}" + (f", profile {results['profile']}" if results["profile"] else "")
+
+
 def by_dataset(table: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
     parts: dict[str, list[dict[str, Any]]] = {}
     for row in table["rows"]:

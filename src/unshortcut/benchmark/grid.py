@@ -1,0 +1,119 @@
+"""A suite as a benchmark: every method on every dataset and seed, each cell run once."""
+
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from unshortcut.benchmark import digests
+from unshortcut.benchmark.base import Benchmark, Line, Progress
+from unshortcut.benchmark.experiments.cells import Cell, cells_of, plan
+from unshortcut.benchmark.experiments.comparing import Content, compared, references_of
+from unshortcut.benchmark.experiments.measure import Experiment, Measured, failure, measure
+from unshortcut.benchmark.folder import Folder
+from unshortcut.benchmark.output.columns import COLUMNS
+from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
+from unshortcut.benchmark.workers import Workers
+from unshortcut.catalogue import value_at
+from unshortcut.progress import log
+
+
+def of_suite(suite: Suite, seed: int) -> Benchmark:
+    tables = {table.name: (table.title, {key: COLUMNS[key] for key in table.columns}) for table in suite.tables}
+    return Benchmark(suite.name, suite.profile, suite.datasets, tables, asdict(suite), seed, partial(_run, suite, seed))
+
+
+def _run(
+    suite: Suite, seed: int, folder: Folder, sources: dict[str, Path], device: str, pool: Workers
+) -> Iterator[Progress]:
+    """The results cover every dataset that the folder holds, whichever run added it."""
+    held = [name for name in suite.datasets if folder.load_data(name)]
+    inputs = {name: _inputs(suite.datasets[name], folder) for name in held}
+    code = {row: digests.of_method(variant.method) for row, variant in suite.variants.items()}
+    experiments = {
+        cell: Experiment(suite, cell, folder, device, inputs[cell.dataset], is_pictured=cell.seed == seed)
+        for cell in plan(suite, held, seed)
+    }
+    keys = {cell: _key(experiment, code.get(cell.row)) for cell, experiment in experiments.items()}
+    contents = {cell: folder.load(cell.place, key) or {"status": "pending"} for cell, key in keys.items()}
+    done = {cell: content for cell, content in contents.items() if content["status"] == "done"}
+    figures = {cell: compared(suite, cell, done) for cell in done}
+    wanted = [cell for cell in experiments if cell.dataset in sources]
+    waiting = [experiments[cell] for cell in wanted if cell not in done]
+    if finished := len(wanted) - len(waiting):
+        log.info("%d of %d cells are already done.", finished, len(wanted))
+    yield _progress(suite, seed, held, contents, figures)
+    for count, (cell, (content, maps)) in enumerate(_in_order(waiting, pool), finished + 1):
+        folder.store(cell.place, keys[cell], content, maps)
+        _announce(f"{count}/{len(wanted)} {cell}", content)
+        # Read back, so that a run which was resumed gives the same figures.
+        contents[cell] = folder.load(cell.place, keys[cell]) or content
+        if content["status"] == "done":
+            done[cell] = contents[cell]
+            touched = (each for each in done if each == cell or cell in references_of(suite, each))
+            figures |= {each: compared(suite, each, done) for each in touched}
+        yield _progress(suite, seed, held, contents, figures)
+
+
+def _inputs(dataset: Dataset, folder: Folder) -> str:
+    """A digest of what decides a dataset's originals."""
+    files = [digests.of_input(each) for each in (dataset.model, dataset.base)]
+    hints = {key: digests.of_input(value) for key, value in dataset.hints.items()}
+    rows = folder.load_data(dataset.name)
+    return digests.digest(digests.of_package(methods=False), rows, dataset.attributes, dataset.train, files, hints)
+
+
+def _key(experiment: Experiment, code: str | None) -> str:
+    """A digest of all that decides a cell. The suite's other rows and its tables are no part of it."""
+    suite, row, dataset = experiment.suite, experiment.cell.row, experiment.dataset
+    method = None if row == ORIGINAL else asdict(suite.variants[row])
+    measured = sorted(suite.figures), suite.is_swept(row)
+    return digests.digest(experiment.inputs, dataset.target, dataset.forget, method, code, measured)
+
+
+def _in_order(experiments: list[Experiment], pool: Workers) -> Iterator[tuple[Cell, Measured]]:
+    """Hand them out in order, each once its original is trained, and yield them as they end."""
+    waiting = list(experiments)
+    running: dict[Future[Measured], Cell] = {}
+    while waiting or running:
+        unfinished = {*running.values(), *(each.cell for each in waiting)}
+        ready = [each for each in waiting if each.cell.row == ORIGINAL or each.cell.original not in unfinished]
+        for experiment in ready[: pool.width - len(running)]:
+            waiting.remove(experiment)
+            running[pool.submit(measure, experiment)] = experiment.cell
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            # A cell reports its own errors. This one is the death of its worker.
+            error = future.exception()
+            yield running.pop(future), failure(error) if error else future.result()
+
+
+def _announce(name: str, content: Content) -> None:
+    if content["status"] == "failed":
+        log.warning("%s failed: %s", name, content["error"])
+    else:
+        seconds = content["record"].get("seconds", 0)
+        log.info("%s: %.1f s, and %.1f s to measure.", name, seconds, content["measuring_seconds"])
+
+
+def _progress(
+    suite: Suite, seed: int, datasets: list[str], contents: dict[Cell, Content], figures: dict[Cell, Content]
+) -> Progress:
+    def values(cell: Cell, keys: list[str]) -> dict[str, Any] | None:
+        return {key: value_at(figures[cell], key) for key in keys} if cell in figures else None
+
+    def listed(cell: Cell) -> Content:
+        # The evidence is thousands of resampled figures, which stay in the cell's own file.
+        content = {key: value for key, value in contents[cell].items() if not key.endswith("evidence")}
+        return asdict(cell) | content | ({"figures": figures[cell]} if cell in figures else {})
+
+    lines = {
+        dataset: [
+            Line(table.name, cell.row, cell.seed, values(cell, table.columns))
+            for table in suite.tables
+            for cell in cells_of(suite, table, dataset, seed)
+        ]
+        for dataset in datasets
+    }
+    return Progress(lines, list(map(listed, contents)), [name for name in suite.datasets if name not in datasets])
