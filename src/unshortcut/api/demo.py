@@ -19,6 +19,7 @@ CLASSES = ("t-shirt", "coat", "sandal", "sneaker", "bag", "ankle boot")
 FORGOTTEN = "sandal"
 # With fewer images in other classes' colours, the original would know a class by its colour alone.
 CONFLICTING = 0.5
+RECIPE: dict[str, Any] = TINY_RECIPE | {"epochs": 10}
 
 
 def demo(
@@ -31,6 +32,16 @@ def demo(
     """On Fashion-MNIST: find and remove a watermark, then forget a class and audit that.
 
     Returns that audit, with the first part's findings and worst groups under `shortcut`.
+
+    Args:
+        out: The folder to create. It gets the images, the models and the reports.
+        seed: The same seed on the same machine gives the same result.
+        device: By default, a CUDA GPU if there is one.
+        overwrite: Replace what an earlier run wrote to `out`.
+
+    Example:
+        >>> demo(out)["verdict"]  # doctest: +SKIP
+        'forgotten'
     """
     output = OutputFolder(out, overwrite)
     common: dict[str, Any] = {"seed": seed, "device": choose_device(device)}
@@ -39,7 +50,7 @@ def demo(
         shortcut = find_and_remove(Path("shortcut"), **common)
         data = write_fashion(Path("data"), CLASSES, conflicting=CONFLICTING, seed=seed)
         log.info("4/7 Training another network, on six classes.")
-        train(data, out="original", **TINY_RECIPE | {"epochs": 10}, **common)
+        train(data, out="original", **RECIPE, **common)
         log.info("5/7 Forgetting the class %r.", FORGOTTEN)
         forget("original", data, FORGOTTEN, out="forgotten", **common)
         log.info("6/7 Retraining without it, as the reference.")
@@ -52,4 +63,5 @@ def demo(
         for file in Path("audit").iterdir():
             file.rename(file.name)
         Path("audit").rmdir()
-    return result | {"shortcut": shortcut}
+    result["shortcut"] = shortcut
+    return result

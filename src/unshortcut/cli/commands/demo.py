@@ -2,9 +2,9 @@ from pathlib import Path
 from typing import Any
 
 import unshortcut
+from unshortcut.catalogue import value_at
 from unshortcut.cli import flags
-from unshortcut.cli.audit_display import show_audit
-from unshortcut.cli.display import line, number
+from unshortcut.cli.display import line, number, table
 from unshortcut.cli.running import show
 
 
@@ -22,12 +22,29 @@ def demo(
 
 def _show(result: dict[str, Any], out: Path) -> None:
     shortcut = result["shortcut"]
-    line("The shortcut")
+    line("Finding and removing a shortcut")
     for finding in shortcut["findings"][:1]:
         line(f"{finding['status'].capitalize()}: {finding['description']}")
     before, after = (number(shortcut["worst_group_accuracy"][role]) for role in ("original", "model"))
-    line(f"The worst group's test accuracy, in percent, was {before} before debias and {after} after.")
+    line(f"The worst group's test accuracy was {before}% before debias and {after}% after.")
     line(f"The report is in {out / 'shortcut/found/report.html'}")
     line("")
     line(f"Forgetting the class {result['classes'][0]}")
-    show_audit(result, out)
+    line(f"Verdict: {result['verdict']}. {result['reason']}")
+    table(["On test images, %", "Original", "After forget", "Retrained"], _figures(result))
+    line(f"The report is in {out / 'report.html'}")
+
+
+def _figures(audit: dict[str, Any]) -> list[list[str]]:
+    original, _, retrained = models = [audit["models"][role] for role in ("original", "model", "retrained")]
+    # Chosen without a look at the audited model, so that it cannot flatter it.
+    attack = max(
+        (each["name"] for each in audit["attacks"]),
+        key=lambda name: (original["recovery"][name] or 0) - (retrained["recovery"][name] or 0),
+    )
+    keys = {
+        "Accuracy on the class": "forget_accuracy",
+        "Accuracy on the other classes": "retain_accuracy",
+        "Recovered by the most telling attack": f"recovery.{attack}",
+    }
+    return [[title, *(number(value_at(figures, key)) for figures in models)] for title, key in keys.items()]
