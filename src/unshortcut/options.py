@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -11,6 +10,7 @@ from unshortcut.errors import InputError, unknown
 
 Options = TypeVar("Options")
 
+_FINITE = ConfigDict(allow_inf_nan=False)
 # What a value must be, by the first word of pydantic's error type or by all of it.
 _EXPECTED = {
     "bool": "true or false",
@@ -45,15 +45,17 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
 
 
 def build_options(kind: type[Options], values: Mapping[str, Any] | None, owner: str) -> Options:
+    bounds = {field.name: field.metadata for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     hints, typed = get_type_hints(kind), {}
     for given, value in (values or {}).items():
         # A value is read as its text, so a Python caller and --set get the same answer.
         key, text = str(given).replace("-", "_"), str(value).strip()
-        if key not in hints:
-            raise unknown(f"option of {owner}", str(given), hints)
+        if key not in bounds:
+            raise unknown(f"option of {owner}", str(given), bounds)
         is_unset = type(None) in get_args(hints[key]) and text.lower() in ("none", "auto")
+        hint: Any = Annotated[hints[key], Field(**bounds[key])]
         try:
-            typed[key] = None if is_unset else _reader(kind, key).validate_python(text)
+            typed[key] = None if is_unset else TypeAdapter(hint, config=_FINITE).validate_python(text)
         except ValidationError as error:
             raise InputError(f"Option {key} of {owner} must be {expected(error)}, but got {value!r}.") from None
     return kind(**typed)
@@ -66,10 +68,3 @@ def expected(error: ValidationError) -> str:
     if wording is None:
         return f"valid ({first['msg']})"
     return wording.format(**first.get("ctx", {})).replace("' or '", ", ").replace("'", "")
-
-
-@cache
-def _reader(kind: Any, key: str) -> TypeAdapter[Any]:
-    (field,) = (each for each in dataclasses.fields(kind) if each.name == key)
-    hint: Any = Annotated[get_type_hints(kind)[key], Field(**field.metadata)]
-    return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))

@@ -8,7 +8,6 @@ import pandas as pd
 
 from unshortcut.errors import unknown
 
-Rows = pd.DataFrame | Sequence[Mapping[str, Any]]
 MAX_SHOWN_ROWS = 30
 
 
@@ -23,7 +22,7 @@ class View(dict[str, Any]):
         content: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
         *,
         summary: str = "",
-        tables: Mapping[str, Rows] | None = None,
+        tables: Mapping[str, pd.DataFrame | Sequence[Mapping[str, Any]]] | None = None,
         page: str | None = None,
     ) -> None:
         """`page` is a whole HTML document with its pictures inside it. Without one, a notebook shows the tables."""

@@ -82,11 +82,7 @@ class ModelKeys(Keys):
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
-        for key, kind, inline in (
-            ("labels", list, "list"),
-            ("preprocess", dict, "table"),
-            ("label_map", dict, "table"),
-        ):
+        for key, kind in (("labels", list), ("preprocess", dict), ("label_map", dict)):
             if not isinstance(value := getattr(self, key), str | kind | None):
                 inline = "list" if kind is list else "table"
                 raise InputError(f"{key} must be a {inline}, or a file's name in quotes, but got {value!r}.")
