@@ -14,8 +14,8 @@ from torchvision.datasets import ImageFolder
 import unshortcut
 from unshortcut import InputError
 from unshortcut.caveats import Notes
-from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.datasets.readers.torch_datasets import list_datasets
+from unshortcut.datasets.sources import read_listing
 
 COLOURS = {"blue": (0, 0, 255), "green": (0, 255, 0), "red": (255, 0, 0)}
 IMAGE = torch.zeros(2)
@@ -137,7 +137,7 @@ def test_a_hugging_face_dataset_gives_names_splits_and_attributes(form):
     listing = list_datasets(datasets.DatasetDict(parts | {"test": hugging_face(labels=[-1] * 3)}).with_format(form))
     assert_labels_fit_pictures(listing, 5)
     assert list(listing.table["split"] + listing.table["site"]) == ["trainsouth"] * 2 + ["val"] * 3
-    assert listing.class_names == ("red", "green", "blue") and "3 row(s) of the split 'test'" in listing.notes[0]
+    assert listing.class_names == ("red", "green", "blue") and "3 row(s) of the split 'test'" in " ".join(listing.notes)
 
 
 def test_a_part_of_a_hugging_face_dataset_keeps_its_class_names():

@@ -11,7 +11,7 @@ from timm.data import ImageNetInfo
 from unshortcut import InputError
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.labels import ClassNames
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 
 
 def rows(root, *columns, data=""):
@@ -89,7 +89,7 @@ def test_each_split_may_have_its_metadata(tmp_path, form):
     expected = ["test/c.jpg dog test 1", "train/a.jpg cat train 1", "train/b.jpg dog train ", "val/cat/d.jpg cat val "]
     assert rows(tmp_path, "site") == expected
     listing = read_listing(tmp_path)
-    assert "unlisted.jpg" in listing.notes[0]
+    assert "unlisted.jpg" in " ".join(listing.notes)
     with pytest.raises(InputError, match=rf"row [23] of train/metadata\.{form}: column 'site' is blank"):
         listing.attribute_columns(["site"])
 
@@ -107,10 +107,37 @@ def test_metadata_at_the_root_takes_what_it_lacks_from_the_folders(tmp_path, for
     assert rows(tmp_path, "site") == rows(tmp_path, "site", data=f"metadata.{form}") == expected
 
 
-def test_a_manifest_is_taken_at_its_word_and_warns_of_split_folders(tmp_path):
-    write(tmp_path / "rows.csv", [{"file_name": f"{split}/a.jpg", "label": "cat"} for split in ("train", "test")])
-    listing = read_listing(tmp_path / "rows.csv")
-    assert set(listing.table["split"]) == {"train"} and "every row is train" in listing.notes[0]
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": "train", "test": "test"},
+        {"/elsewhere/seg_train/cat": "train", "/elsewhere/seg_test/cat": "test"},
+        {"a/train": "train", "b/2024/val": "val", "extra": "train"},
+        {"images": "train", "test": "test"},
+        {"/home/test/a": "train", "/home/test/b/test_tubes": "train"},
+        {"test/a": "train", "test/b": "train"},
+    ],
+    ids=" ".join,
+)
+def test_a_manifest_without_splits_takes_them_from_its_folders(tmp_path, splits):
+    records = [{"file_name": f"{folder}/a.jpg", "label": "cat"} for folder in splits]
+    write(tmp_path / "rows.csv", records)
+    assert list(read_listing(tmp_path / "rows.csv").table["split"]) == list(splits.values())
+    write(tmp_path / "rows.csv", [record | {"split": "train"} for record in records])
+    assert set(read_listing(tmp_path / "rows.csv").table["split"]) == {"train"}
+
+
+def test_the_folder_of_a_class_called_test_is_no_split(tmp_path):
+    write(tmp_path / "rows.csv", [{"file_name": f"{label}/a.jpg", "label": label} for label in ("train", "test")])
+    assert set(read_listing(tmp_path / "rows.csv").table["split"]) == {"train"}
+
+
+@pytest.mark.parametrize("name", ["Metadata.csv", "metadata.JSONL", "METADATA.PARQUET", "Manifest.CSV"])
+def test_a_table_is_found_in_any_case(tmp_path, name):
+    touch(tmp_path, "x/a.jpg", "y/b.jpg")
+    write(tmp_path / name.lower(), [{"file_name": "x/a.jpg", "label": "cat"}, {"file_name": "y/b.jpg", "label": "dog"}])
+    (tmp_path / name.lower()).rename(tmp_path / name)
+    assert rows(tmp_path) == rows(tmp_path, data=name) == ["x/a.jpg cat train", "y/b.jpg dog train"]
 
 
 def test_metadata_about_something_else_is_passed_over_in_a_class_folder(tmp_path):
@@ -155,7 +182,7 @@ def test_a_manifest_from_a_mac_finds_its_files(tmp_path):
 
 def test_class_folders_from_a_mac_are_found_inside_their_archive(tmp_path):
     touch(tmp_path, "pets/cat/a.jpg", "pets/dog/b.jpg", "pets/dog/._b.jpg", "pets/dog/Icon\r")
-    assert "read as one class" in read_listing(tmp_path).notes[0]
+    assert "read as one class" in " ".join(read_listing(tmp_path).notes)
     touch(tmp_path, "__MACOSX/pets/cat/._a.jpg")
     assert rows(tmp_path) == ["pets/cat/a.jpg cat train", "pets/dog/b.jpg dog train"]
 

@@ -11,7 +11,7 @@ from unshortcut import InputError
 from unshortcut.datasets.labels import ClassNames, read_label_map
 from unshortcut.datasets.readers import csv_table
 from unshortcut.datasets.readers.csv_table import clean_name
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 
 CLEAN = "file_name,label,split,place\nimg/a 1.jpg,NA,train,land\nimg/b.jpg,007,val,None\nimg/c.jpg,café,test,1.0\n"
 ROWS = [
@@ -45,6 +45,10 @@ SAVED_AS = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "header case": CLEAN.replace("file_name,label,split,place", "File Name,LABEL, Split ,Place"),
+    "title": 'My "birds; all of them\nCounted in May,,,\n\n' + CLEAN,
+    "declared separator": "sep=|\r\n" + CLEAN.replace(",", "|"),
+    "filename": CLEAN.replace("file_name", "Filename"),
+    "spare cells": CLEAN.replace("land", "land,,"),
     "blank rows": "\n,,,\n" + CLEAN.replace("\n", "\n\n,,,\n"),
     "blank columns": CLEAN.replace("\n", ",,\n"),
     "spaces": CLEAN.replace(",", " , "),
@@ -66,7 +70,10 @@ def test_a_spreadsheet_reads_as_the_clean_file(tmp_path, form):
     ("content", "message"),
     [
         ("", "no column 'file_name'"),
-        ("My birds\n" + CLEAN, r"row 1, reads \['My birds'\]"),
+        ("My birds\n" + CLEAN.replace("file_name", "photo"), r"no column 'file_name': row 2 reads \['photo', 'label'"),
+        ("My birds\n\n" + CLEAN.replace("007", ""), "row 5: column 'label' is blank"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8"),
         ("file_name,label\n", "no rows"),
         (CLEAN.replace("place", "Label"), "two columns named 'label'"),
         (CLEAN.replace("007", ""), "row 3: column 'label' is blank"),

@@ -11,10 +11,10 @@ from PIL import Image
 
 import unshortcut
 from unshortcut import InputError
-from unshortcut.datasets.readers.paths import read_listing
 from unshortcut.datasets.releases.cifar10_files import CLASSES
 from unshortcut.datasets.releases.nico import CONTEXTS
 from unshortcut.datasets.releases.registry import find_release
+from unshortcut.datasets.sources import read_listing
 
 
 def picture(file, size=(8, 8)):

@@ -63,8 +63,13 @@ class Preprocessing:
         mean, std = (tuple(_by_channel(each, 1).tolist()) for each in (self.mean, self.std))
         return replace(self, input_size=(1, *self.input_size[1:]), mean=mean, std=std)
 
+    @property
+    def resized_side(self) -> int:
+        """A picture with no side below this is not enlarged."""
+        return math.floor(max(self.input_size[1:]) / self.crop_pct)
+
     def to_pixels(self, picture: Image.Image) -> Tensor:
-        """Resize and crop an RGB picture to a (channels, height, width) tensor of bytes."""
+        """Resize and crop an RGB or grey picture to a (channels, height, width) tensor of bytes."""
         channels, height, width = self.input_size
         tall, wide = (math.floor(side / self.crop_pct) for side in (height, width))
         if self.crop_mode == "center":
@@ -78,8 +83,10 @@ class Preprocessing:
         picture = picture.resize((wide, tall), _FILTERS[self.interpolation])
         left, top = self._margin(wide - width), self._margin(tall - height)
         picture = picture.crop((left, top, left + width, top + height))
-        array = np.array(picture.convert("L") if channels == 1 else picture)
-        return torch.from_numpy(array).reshape(height, width, channels).permute(2, 0, 1)
+        mode = "L" if channels == 1 else "RGB"
+        picture = picture if picture.mode == mode else picture.convert(mode)
+        planes = bytearray().join(band.tobytes() for band in picture.split())
+        return torch.frombuffer(planes, dtype=torch.uint8).view(channels, height, width)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         mean, std = self._statistics(pixels.device)
@@ -98,7 +105,8 @@ class Preprocessing:
         return round(spare / 2)
 
     def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (self.mean, self.std))
+        # An ordinary copy to a GPU would wait for all the work that is queued there.
+        mean, std = torch.tensor([self.mean, self.std]).view(2, -1, 1, 1).to(device, non_blocking=True)
         return mean, std
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from unshortcut import records
+from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.datasets.releases.registry import find_release
 from unshortcut.datasets.releases.release import Build, Release
 from unshortcut.errors import InputError
@@ -39,7 +40,7 @@ def data(
         in_release = [file for file in rows["file_name"] if Path(file).is_absolute()]
         _refuse_incomplete(rows, in_release, root)
         output.protect(in_release)
-        rows.to_csv(folder / "manifest.csv", index=False)
+        write_csv(rows, folder / "manifest.csv")
         summary = {"format_version": records.FORMAT_VERSION, "name": name, "options": asdict(settings), "seed": seed}
         summary |= {"attribute": release.attribute, "groups": _group_counts(rows, release.attribute)}
         records.write_json(folder / SUMMARY_FILE, summary)

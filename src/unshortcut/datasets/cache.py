@@ -1,4 +1,4 @@
-"""A bounded store of one tensor per image: decoded pixels, activations or outputs."""
+"""A bounded store of one tensor per image: activations or outputs."""
 
 from collections.abc import Callable, Hashable, Sequence
 

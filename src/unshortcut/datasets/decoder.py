@@ -1,46 +1,158 @@
 """Turning a listing's rows into model inputs, decoding each image once."""
 
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
-from unshortcut.datasets.cache import RowCache
+from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.listing import Listing
-from unshortcut.datasets.pictures import as_rgb
+from unshortcut.datasets.pictures import Reading, bits_for
+from unshortcut.datasets.spill import Spill
+from unshortcut.datasets.workers import in_workers, worker_count
 from unshortcut.errors import InputError
 from unshortcut.preprocessing import Preprocessing
+
+FEWER_BITS = caveat("fewer-than-16-bits")
+# Workers are started for more decoding than this. Forking them takes about a tenth of it.
+WORTH_WORKERS_SECONDS = 0.5
+_DEPTH_SAMPLE, _DEPTH_SEARCH = 64, 2048
+
+Decoded = dict[int, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The choices that change an image's pixels. A record keeps them, so that its sums and replays still fit."""
+
+    # Large pictures are decoded at a smaller size.
+    draft: bool = True
+    # The bits that DATA's 16-bit grey pictures use. None until one is met, and then found from a sample of them.
+    bits: int | None = None
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "Decoding":
+        """A record without the key `decoding` is from version 0.1, which made neither choice."""
+        if "job" not in record:
+            return cls()
+        stored = record.get("decoding") or {"draft": False, "bits": 16}
+        return cls(bool(stored["draft"]), stored["bits"])
 
 
 class Decoder:
     """Pictures go through `preprocessing`. A Dataset's float tensors are taken as ready inputs."""
 
-    def __init__(self, listing: Listing, preprocessing: Preprocessing | None, device: torch.device) -> None:
-        self.listing = listing
-        self.preprocessing = preprocessing
-        self.device = device
-        self._names = list(listing.table["file_name"])
-        self._cache = RowCache()
+    def __init__(
+        self,
+        listing: Listing,
+        preprocessing: Preprocessing | None,
+        device: torch.device,
+        decoding: Decoding = Decoding(),
+        notes: Notes | None = None,
+    ) -> None:
+        self.listing, self.preprocessing, self.device, self.decoding = listing, preprocessing, device, decoding
+        self._notes = Notes() if notes is None else notes
+        self._names = listing.table["file_name"].to_numpy(object)
+        self._spill: Spill | None = None
+        self._is_kept = np.zeros(len(self._names), dtype=bool)
+        # The latest batch's images that the spill could not take.
+        self._at_hand: Decoded = {}
+        self._seconds_each: float | None = None
         self._shape: torch.Size | None = None
 
     def __call__(self, rows: Tensor) -> Tensor:
-        keys = rows.tolist()
-        batch = self._cache.fetch(keys, lambda missing: self._decode_all([keys[i] for i in missing]))
-        batch = batch.to(self.device)
-        if self.preprocessing and batch.dtype == torch.uint8:
-            return self.preprocessing.normalise(batch)
-        return batch
+        places = rows.numpy()
+        loose = self._decode_here(places)
+        if self._spill and not loose:
+            dtype = torch.uint8 if self._spill.dtype == np.uint8 else torch.float32
+            batch = torch.empty((len(rows), *self._spill.shape), dtype=dtype, pin_memory=self.device.type == "cuda")
+            self._spill.read(places, batch.numpy())
+            return self._as_inputs(batch)
+        parts = [
+            self._as_inputs(torch.from_numpy(loose[row])[None]) if row in loose else self(torch.tensor([row]))
+            for row in rows.tolist()
+        ]
+        return torch.cat(parts)
 
-    def _decode_all(self, rows: list[int]) -> list[Tensor]:
-        if self.listing.fetch_item:
-            # A user's Dataset may be random or not thread-safe.
-            return [self._decode(row) for row in rows]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(pool.map(self._decode, rows))
+    @property
+    def gives_pictures(self) -> bool:
+        """False for a Dataset whose items are ready for the model."""
+        if self.listing.items and not self._spill:
+            self._decode_here(np.zeros(1, dtype=int))
+        return self._spill is None or self._spill.dtype == np.uint8
 
-    def _decode(self, row: int) -> Tensor:
-        item = self.listing.open(self._names[row])
+    def ahead(self, batches: Sequence[Tensor]) -> Iterator[None]:
+        """Yield once for each batch of rows. Where it pays, workers have decoded it by then, and are at the next."""
+        count = worker_count(self.device)
+        waiting = sum(len(self._missing(rows.numpy())) for rows in batches) if count else 0
+        for done, rows in enumerate(batches):
+            if waiting and self._seconds_each is None:
+                # Timing a few images shows whether workers are worth it.
+                self._decode_here(self._missing(rows.numpy())[:4])
+            if waiting * (self._seconds_each or 0) > WORTH_WORKERS_SECONDS:
+                tasks = [self._missing(later.numpy()) for later in batches[done:]]
+                for kept, loose, bits in in_workers(self._decode_in_worker, tasks, count):
+                    self._is_kept[kept], self._at_hand = True, loose
+                    self._use_bits(bits)
+                    yield
+                return
+            waiting -= len(self._missing(rows.numpy())) if waiting > 0 else 0
+            yield
+
+    def _missing(self, rows: np.ndarray) -> np.ndarray:
+        return np.unique(rows[~self._is_kept[rows]])
+
+    def _as_inputs(self, batch: Tensor) -> Tensor:
+        batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
+        return self.preprocessing.normalise(batch) if self.preprocessing and batch.dtype == torch.uint8 else batch
+
+    def _decode_here(self, rows: np.ndarray) -> Decoded:
+        """Decode the rows that are not kept yet, and return those that still are not."""
+        missing = self._missing(rows).tolist()
+        loose = {row: self._at_hand[row] for row in missing if row in self._at_hand}
+        if fresh := [row for row in missing if row not in loose]:
+            start = time.perf_counter()
+            # A user's Dataset may not be thread-safe.
+            decoded = self._decode_all(fresh, 1 if self.listing.items else torch.get_num_threads())
+            self._seconds_each = (time.perf_counter() - start) / len(fresh)
+            self._spill = self._spill or Spill(decoded[fresh[0]])
+            self._is_kept[self._spill.write(decoded)] = True
+            loose |= {row: array for row, array in decoded.items() if not self._is_kept[row]}
+        return loose
+
+    def _decode_in_worker(self, rows: np.ndarray) -> tuple[list[int], Decoded, int | None]:
+        """Only what the spill cannot take is sent back, so a container's small /dev/shm is no obstacle."""
+        assert self._spill
+        try:
+            decoded = self._decode_all(rows.tolist(), 1)
+        except Exception:
+            # The main process decodes these itself if it needs them, and then raises the error as it is.
+            decoded = {}
+        kept = self._spill.write(decoded)
+        return kept, {row: decoded[row] for row in decoded.keys() - kept}, self.decoding.bits
+
+    def _decode_all(self, rows: list[int], threads: int) -> Decoded:
+        if min(threads, len(rows)) > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                return dict(zip(rows, pool.map(self._decode, rows), strict=True))
+        if not self.listing.items:
+            return {row: self._decode(row) for row in rows}
+        with _random_states_kept():
+            return {row: self._decode(_seeded(row)) for row in rows}
+
+    def _decode(self, row: int) -> np.ndarray:
+        # A little more than the resized picture needs, so that the model's own filter still shapes the result.
+        at_least = self.preprocessing.resized_side * 5 // 4 if self.preprocessing and self.decoding.draft else None
+        item = self.listing.open(self._names[row], Reading(at_least, self._bits, keeps_grey=True))
         if isinstance(item, Tensor) and item.is_floating_point():
             self._shape = self._shape or item.shape
             if item.shape != self._shape:
@@ -48,9 +160,57 @@ class Decoder:
                     f"The Dataset's item {self._names[row]} has shape {tuple(item.shape)}, and others "
                     f"{tuple(self._shape)}. Resize them in its transform."
                 )
-            return item.detach().float()
+            return item.detach().to("cpu", torch.float32, copy=True).numpy()
         if not isinstance(item, Image.Image):
             raise InputError("A Dataset's images must be float tensors, ready for the model, or PIL images.")
         if self.preprocessing is None:
             raise InputError("The model does not say how to prepare a picture. Pass size= and preprocess=.")
-        return self.preprocessing.to_pixels(item if item.mode == "RGB" else as_rgb(item))
+        return self.preprocessing.to_pixels(item).numpy()
+
+    def _bits(self, brightest: float) -> int:
+        """One depth serves all of DATA, so that a dark picture stays dark. A brighter one is never clipped."""
+        if self.decoding.bits is None:
+            self._use_bits(self._sampled_bits())
+        return max(self.decoding.bits or 0, bits_for(brightest))
+
+    def _sampled_bits(self) -> int:
+        found: list[int] = []
+
+        def observe(brightest: float) -> int:
+            found.append(bits_for(brightest))
+            return 16
+
+        for row in np.random.default_rng(0).permutation(len(self._names))[:_DEPTH_SEARCH]:
+            # A broken file is reported when its own turn comes.
+            with suppress(InputError):
+                self.listing.open(self._names[row], Reading(1, observe, keeps_grey=True))
+            if len(found) == _DEPTH_SAMPLE:
+                break
+        return max(found, default=16)
+
+    def _use_bits(self, bits: int | None) -> None:
+        if bits and self.decoding.bits is None:
+            self.decoding = replace(self.decoding, bits=bits)
+            if bits < 16 and get_worker_info() is None:
+                self._notes.add(
+                    FEWER_BITS, f"DATA's 16-bit images use {bits} bits, so {2**bits - 1:,} is read as white."
+                )
+
+
+def _seeded(row: int) -> int:
+    """A random transform draws the same for a row whenever it is decoded, and in whichever process."""
+    torch.default_generator.manual_seed(row)
+    np.random.seed(row)
+    random.seed(row)
+    return row
+
+
+@contextmanager
+def _random_states_kept() -> Iterator[None]:
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

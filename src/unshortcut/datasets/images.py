@@ -1,6 +1,6 @@
 """A selection of labelled images. This is all that a method sees of DATA."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -84,7 +84,7 @@ class Images:
     @property
     def targets(self) -> Tensor:
         """The truth, on the model's device."""
-        return self.truth.to(self.decoder.device)
+        return self.truth.to(self.decoder.device, non_blocking=self.decoder.device.type == "cuda")
 
     @property
     def table(self) -> pd.DataFrame:
@@ -123,14 +123,32 @@ class Images:
         turn = rank_within(strata, generator) + torch.rand(len(self), generator=generator, dtype=torch.float64)
         return self[turn.argsort()[:count]]
 
-    def chunks(self, size: int) -> list[Self]:
-        return [self[start : start + size] for start in range(0, len(self), size)]
+    def chunks(self, size: int) -> "Prefetched":
+        return Prefetched([self[start : start + size] for start in range(0, len(self), size)])
 
-    def batches(self, size: int, generator: torch.Generator) -> Iterator[Self]:
+    def batches(self, size: int, generator: torch.Generator, part: "Part | None" = None) -> Iterator["Images"]:
         """Shuffled batches without end. Each pass is cut evenly, so that no batch is a small remainder."""
         while len(self):
-            for positions in torch.randperm(len(self), generator=generator).tensor_split(-(-len(self) // size)):
-                yield self[positions]
+            order = torch.randperm(len(self), generator=generator)
+            yield from Prefetched([self[each] for each in order.tensor_split(-(-len(self) // size))], part)
+
+
+Part = Callable[[Images], Images]
+
+
+class Prefetched(list[Images]):
+    """Batches of one DATA. While a loop works on one, the next are decoded, or the `part` of each that it will use."""
+
+    def __init__(self, batches: Iterable[Images], part: Part | None = None) -> None:
+        super().__init__(batches)
+        self._part = part
+
+    def __iter__(self) -> Iterator[Images]:
+        batches = self[:]
+        if batches:
+            rows = [(self._part(batch) if self._part else batch).rows for batch in batches]
+            for _, batch in zip(batches[0].decoder.ahead(rows), batches, strict=True):
+                yield batch
 
 
 def rank_within(strata: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,20 +1,37 @@
 """DATA as one table, before any image is opened."""
 
 import hashlib
+import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL import Image
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from unshortcut.caveats import Notes
-from unshortcut.datasets.pictures import check_pictures, open_picture
+from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.pictures import WHOLE, Reading, as_seen, check_pictures, file_content, open_picture
 from unshortcut.datasets.readers.cells import join_labels, split_labels
-from unshortcut.datasets.readers.csv_table import column_name, refuse_blanks
+from unshortcut.datasets.readers.csv_table import clean_name, column_name, refuse_blanks
 from unshortcut.errors import InputError, unknown
 
 RESERVED_COLUMNS = ("file_name", "label", "split", "pair")
 MAX_GUESSED_VALUES = 20
+LABELS_AS_INDICES = caveat("labels-as-indices")
+
+
+@dataclass(frozen=True)
+class Items:
+    """The way to images that are no files on disk, by their keys. Either may give the bytes of an image file."""
+
+    image: Callable[[str], Any]
+    # What lies under the user's transform.
+    original: Callable[[str], Any]
+    # The Datasets behind the keys, which then read `part/position`.
+    parts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -23,22 +40,53 @@ class Listing:
 
     table: pd.DataFrame
     origin: str
-    # Set for a torch Dataset, whose file names are only keys.
-    fetch_item: Callable[[str], Any] | None = None
+    # Set for a Dataset or an archive, whose file names are only keys.
+    items: Items | None = None
     class_names: tuple[str, ...] | None = None
     # Some row has several labels or none. Its `label` then reads "cat|dog", or is blank.
     multi_label: bool = False
     # What the reader assumed or left out. The user has been told, and the record should keep it.
-    notes: tuple[str, ...] = ()
+    notes: Notes = field(default_factory=Notes)
     # The labels came as indices, and `class_names` were found behind them.
     is_numbered: bool = False
 
     @property
     def files(self) -> list[str]:
-        return [] if self.fetch_item else list(self.table["file_name"])
+        return [] if self.items else list(self.table["file_name"])
 
-    def open(self, file_name: str) -> Any:
-        return (self.fetch_item or open_picture)(file_name)
+    @property
+    def fetch_item(self) -> Callable[[str], Any] | None:
+        """`open`, where the file names are only keys."""
+        return self.open if self.items else None
+
+    def open(self, file_name: str, reading: Reading = WHOLE) -> Any:
+        """A picture as a person sees it, or whatever else a Dataset gives."""
+        item = self.items.image(file_name) if self.items else None
+        if self.items and not isinstance(item, bytes):
+            return as_seen(item, reading) if isinstance(item, Image.Image) else item
+        return open_picture(file_name, None if item is None else io.BytesIO(item), reading)
+
+    def original(self, file_name: str) -> Any:
+        """The bytes of a row's file wherever there is one, or else its image before any transform."""
+        return self.items.original(file_name) if self.items else file_content(file_name)
+
+    def subset(self, file_names: Sequence[str]) -> Subset[Any]:
+        """These rows as the user's own Dataset gives them, or without one, as pairs of a picture and its label."""
+        if not (self.items and self.items.parts):
+            return Subset(_Labelled(self, file_names), range(len(file_names)))
+        keys = [name.rpartition("/") for name in file_names]
+        used = {part: self.items.parts[part] for part, _, _ in keys}
+        starts = dict(zip(used, accumulate(map(len, used.values()), initial=0), strict=False))
+        whole = next(iter(used.values())) if len(used) == 1 else ConcatDataset(used.values())
+        return Subset(whole, [starts[part] + int(position) for part, _, position in keys])
+
+    def without_deleted(self, names: Iterable[str]) -> "Listing":
+        """Without the rows that list one of these files, if it is gone. DATA may have moved since they were named."""
+        deleted = set(map(_folder_and_name, names))
+        if self.items or not deleted:
+            return self
+        stays = [_folder_and_name(file) not in deleted or Path(file).exists() for file in self.files]
+        return replace(self, table=self.table.loc[stays])
 
     def label_sets(self) -> list[tuple[str, ...]]:
         """Each row's labels, for a model that gives several."""
@@ -63,7 +111,9 @@ class Listing:
         is_unnamed = all(name in (str(i), f"#{i}", f"LABEL_{i}") for i, name in enumerate(outputs))
         if not (self.is_numbered and is_unnamed and set(outputs).isdisjoint(self.class_names or ())):
             return {}
-        notes.add("The model names no classes, so each label of the Dataset is taken as an output's index.")
+        notes.add(
+            LABELS_AS_INDICES, "The model names no classes, so each label of the Dataset is taken as an output's index."
+        )
         return {name: f"#{index}" for index, name in enumerate(self.class_names or ())}
 
     def without_test(self) -> "Listing":
@@ -97,6 +147,23 @@ class Listing:
     def verify(self) -> str:
         """Check the image files, and return a hash of the rows and of the files' sizes."""
         digest = hashlib.sha256(self.table.drop(columns="file_name").to_csv(index=False).encode())
-        if not self.fetch_item:
+        if not self.items:
             digest.update(repr(check_pictures(self.table["file_name"], self.origin)).encode())
         return digest.hexdigest()
+
+
+class _Labelled(Dataset[tuple[Image.Image, str]]):
+    def __init__(self, listing: Listing, file_names: Sequence[str]) -> None:
+        labels = dict(zip(listing.table["file_name"], listing.table["label"], strict=True))
+        self._open, self._rows = listing.open, [(name, labels[name]) for name in file_names]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, str]:
+        name, label = self._rows[index]
+        return self._open(name), label
+
+
+def _folder_and_name(file: str) -> tuple[str, ...]:
+    return tuple(clean_name(file).casefold().replace("\\", "/").rsplit("/", 2)[-2:])

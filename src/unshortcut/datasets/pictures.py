@@ -2,8 +2,9 @@
 
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +25,9 @@ if "HEIF" not in Image.OPEN:
     pi_heif.register_heif_opener()
 
 _DECODED_IN_CHECK = 500
+# Above the first, a JPEG may be decoded at a smaller size. Above the second, a picture of any format may be shrunk.
+_DRAFT_PIXELS, _HUGE_PIXELS = 2**19, 2**25
+_STRIP_PIXELS = 2**22
 MALFORMED = (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, struct.error)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,13 +40,43 @@ _TURNS = {
 }
 
 
-def open_picture(file: str, content: BinaryIO | None = None) -> Image.Image:
+@dataclass(frozen=True)
+class Reading:
+    """How much of a picture is needed, and how its values are meant."""
+
+    # A large picture may come smaller, with no side below this many pixels. That is several times as fast.
+    at_least: int | None = None
+    # Given the brightest value of a 16-bit grey picture, the bits that the camera used, such as 12 for an X-ray.
+    bits: Callable[[float], int] = lambda _: 16
+    # A grey picture stays in mode L, which takes a quarter of the memory.
+    keeps_grey: bool = False
+
+
+WHOLE = Reading()
+
+
+def bits_for(brightest: float) -> int:
+    """The smallest usual depth that holds a value."""
+    return next((bits for bits in (8, 10, 12, 14) if brightest < 2**bits), 16)
+
+
+def file_content(file: str) -> bytes:
+    try:
+        return Path(file).read_bytes()
+    except (OSError, ValueError) as error:
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
+        raise InputError(f"Cannot read the image {file}: {cause}. Restore it, or remove its row.") from error
+
+
+def open_picture(file: str, content: BinaryIO | None = None, reading: Reading = WHOLE) -> Image.Image:
     """Given its `content`, `file` only names the image in an error."""
     with opened_picture(file, content) as picture:
+        if reading.at_least and picture.width * picture.height > _DRAFT_PIXELS:
+            picture.draft(None, (reading.at_least, reading.at_least))
         # Loading a TIFF turns it, and takes its orientation away.
         picture.load()
-        turn = _turn(picture)
-        return as_rgb(picture) if turn is None else as_rgb(picture).transpose(turn)
+        turn, seen = _turn(picture), as_seen(picture, reading)
+        return seen if turn is None else seen.transpose(turn)
 
 
 def _turn(picture: Image.Image) -> Image.Transpose | None:
@@ -60,26 +94,54 @@ def picture_size(file: str) -> tuple[int, int]:
 
 
 def as_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I") or picture.mode == "F":
-        # Pillow would clip these at 255 instead of scaling them.
+    return as_seen(picture, WHOLE)
+
+
+def as_seen(picture: Image.Image, reading: Reading) -> Image.Image:
+    """In RGB with 8 bits a channel, and laid over white. It may be the same object."""
+    is_deep = picture.mode.startswith("I") or picture.mode == "F"
+    white = _white(picture, reading) if is_deep else None
+    mode = "L" if reading.keeps_grey and (is_deep or picture.mode == "L") else "RGB"
+    is_huge = picture.width * picture.height > _HUGE_PIXELS
+    factor = max(1, min(picture.size) // (2 * reading.at_least)) if is_huge and reading.at_least else 1
+    if not is_huge or (factor == 1 and picture.mode == mode and not picture.has_transparency_data):
+        return _converted(picture, mode, white)
+    # Each step of a conversion copies its input, so a huge picture goes through in strips.
+    seen = Image.new(mode, (-(-picture.width // factor), -(-picture.height // factor)))
+    for top, strip in _strips(picture, factor):
+        seen.paste(_converted(strip, mode, white).reduce(factor), (0, top // factor))
+    return seen
+
+
+def _converted(picture: Image.Image, mode: str, white: int | None) -> Image.Image:
+    if white:
+        # Pillow would clip these values at 255 instead of scaling them.
         values = np.asarray(picture, dtype=np.float32)
-        white = _white(picture, float(values.max()))
         picture = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return picture if picture.mode == mode else picture.convert(mode)
 
 
-def _white(picture: Image.Image, brightest: float) -> int:
+def _strips(picture: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    height = multiple * max(1, _STRIP_PIXELS // (picture.width * multiple))
+    for top in range(0, picture.height, height):
+        yield top, picture.crop((0, top, picture.width, min(top + height, picture.height)))
+
+
+def _white(picture: Image.Image, reading: Reading) -> int:
     """The value of white. Only where the file does not say is it judged from the brightest pixel."""
+    brightest = float(np.max([np.asarray(strip).max() for _, strip in _strips(picture)]))
     if picture.mode == "F":
         return 1 if brightest <= 1 else 255 if brightest <= 255 else 65535
     tags = getattr(picture, "tag_v2", {})
-    if (bits := tags.get(ExifTags.Base.BitsPerSample, (32,))[0]) in (12, 16):
+    stored = tags.get(ExifTags.Base.BitsPerSample, (32,))[0]
+    if stored in (12, 16):
         is_signed = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 2
-        return 2 ** (bits - is_signed) - 1
+        return 2 ** min(stored - is_signed, reading.bits(brightest) if stored == 16 else stored) - 1
     # Pillow stretches a PGM of any depth above 8 bits to 16, and calls it a 32-bit picture.
-    return 65535 if picture.mode != "I" or picture.format in ("PPM", "PNG") or brightest > 255 else 255
+    is_sixteen = picture.mode != "I" or picture.format in ("PPM", "PNG") or brightest > 255
+    return 2 ** reading.bits(brightest) - 1 if is_sixteen else 255
 
 
 def check_pictures(files: pd.Series, origin: str) -> list[int]:
@@ -108,10 +170,14 @@ def opened_picture(file: str, content: BinaryIO | None = None) -> Iterator[Image
             yield picture
     except Image.DecompressionBombError as error:
         raise InputError(f"The image {file} is over the limit of {MAX_PIXELS:,} pixels. Shrink it.") from error
+    except MemoryError as error:
+        raise InputError(f"The image {file} does not fit in the free memory. Shrink it.") from error
     except UnidentifiedImageError as error:
         with content or Path(file).open("rb") as raw:
             raw.seek(0)
             cause = impostor(raw.read(200)) or "it is in no format that Pillow reads"
         raise InputError(f"Cannot read the image {file}: {cause}. Replace or remove it.") from error
+    except InputError:
+        raise
     except MALFORMED as error:
         raise InputError(f"Cannot read the image {file}: {first_line(error)}. Replace or remove it.") from error

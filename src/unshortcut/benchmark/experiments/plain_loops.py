@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 
 BATCH_SIZE = 32
 RATE = 1e-5

@@ -18,7 +18,7 @@ from unshortcut.benchmark.experiments.class_models import DATASETS, PROFILES, Cl
 from unshortcut.benchmark.experiments.timing import isolated
 from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.study import Line, Run, study
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 from unshortcut.engine.sharpness import sharpness
 
 STEPS, SHARPNESS_IMAGES = 20, 64

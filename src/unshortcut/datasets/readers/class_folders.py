@@ -6,12 +6,38 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unshortcut.caveats import Notes
+import pandas as pd
+
+from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.readers.csv_table import clean_name
+from unshortcut.datasets.readers.folders import LEFT_OUT, note_unreadable
+from unshortcut.datasets.readers.source import Source
 from unshortcut.datasets.readers.splits import is_split_word, split_folders
+from unshortcut.datasets.readers.tables import listing_of
 from unshortcut.errors import InputError
 
+SPLIT_BY_NAME = caveat("split-from-folder-name")
+ONE_CLASS = caveat("one-class-folder")
 _UNLABELLED = re.compile(r"(?<![a-z])(pred(ict(ions?)?)?|unlabell?ed|unsupervised|inference)(?![a-z])", re.IGNORECASE)
+
+
+def owns(source: Source) -> bool:
+    return source.is_folder
+
+
+def read(source: Source) -> Listing:
+    root, notes = source.path, source.notes
+    note_unreadable(source.files, notes)
+    parts = split_parts(Tree.of(source.root, source.images), notes)
+    rows = [(str(file), *rest) for split, part in parts for file, *rest in class_rows(split, part, notes)]
+    if not rows:
+        raise InputError(
+            f"{root} has no class folders with images. Lay it out as {root}/CLASS/image.jpg, "
+            "or list the images in a metadata.csv with the columns file_name and label."
+        )
+    table = pd.DataFrame(rows, range(1, len(rows) + 1), ["file_name", "label", "split"], dtype=object)
+    return listing_of(table, root, notes)
 
 
 @dataclass
@@ -62,7 +88,7 @@ def split_parts(top: Tree, notes: Notes, needs_classes: bool = True) -> list[tup
             raise InputError(
                 f"{top.path} mixes split folders with {name!r}. Move it under train, val or test, or away."
             )
-        notes.add(f"Left out {folders[name].path}, whose name says that its images have no labels.")
+        notes.add(LEFT_OUT, f"Left out {folders[name].path}, whose name says that its images have no labels.")
     for name in splits if needs_classes else ():
         if not folders[name].children:
             raise InputError(
@@ -73,7 +99,7 @@ def split_parts(top: Tree, notes: Notes, needs_classes: bool = True) -> list[tup
         _note_loose(top, notes)
     for name, split in splits.items():
         if name.lower().startswith("eval") or not is_split_word(name):
-            notes.add(f"The folder {name} is taken as the {split} split.")
+            notes.add(SPLIT_BY_NAME, f"The folder {name} is taken as the {split} split.")
     return [(split, folders[name]) for name, split in splits.items()] or [("train", top)]
 
 
@@ -81,7 +107,8 @@ def class_rows(split: str, part: Tree, notes: Notes) -> list[tuple[Path, str, st
     """The file, label and split of each image in a class folder of `part`."""
     _note_loose(part, notes)
     if part.only_child and len(part.only_child.children) > 1 and not part.only_child.files:
-        notes.add(f"{part.only_child.path} is read as one class. If its subfolders are the classes, name it as DATA.")
+        advice = "If its subfolders are the classes, name it as DATA."
+        notes.add(ONE_CLASS, f"{part.only_child.path} is read as one class. {advice}")
     found = class_parts(split, part)
     real = {tree.path.resolve() for _, _, tree in found}
     return [(file, clean_name(label), split) for label, split, tree in found for file in _own_files(tree, real, notes)]
@@ -105,7 +132,7 @@ def _own_files(top: Tree, class_folders: set[Path], notes: Notes) -> list[Path]:
         tree = waiting.pop()
         real = tree.path.resolve()
         if not real.is_relative_to(own) and class_folders.intersection([real, *real.parents]):
-            notes.add(f"Left out the link {tree.path}, which leads into another class's folder.")
+            notes.add(LEFT_OUT, f"Left out the link {tree.path}, which leads into another class's folder.")
         elif real not in seen:
             seen.add(real)
             files += tree.files
@@ -115,7 +142,9 @@ def _own_files(top: Tree, class_folders: set[Path], notes: Notes) -> list[Path]:
 
 def _note_loose(tree: Tree, notes: Notes) -> None:
     if tree.files and tree.children:
-        notes.add(f"Left out {len(tree.files)} image(s) that are in no class folder, such as {tree.files[0]}.")
+        notes.add(
+            LEFT_OUT, f"Left out {len(tree.files)} image(s) that are in no class folder, such as {tree.files[0]}."
+        )
 
 
 def _undoubled(tree: Tree) -> Tree:

@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError
 
+# Something in DATA's folder that gives no labelled image.
+LEFT_OUT = caveat("files-left-out")
+_UNREADABLE = (".arw", ".cr2", ".cr3", ".dcm", ".dng", ".jxl", ".nef", ".nii", ".psd", ".svg")
 IMAGE_SUFFIXES = frozenset(
     [".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"]
 ) | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
@@ -30,6 +33,13 @@ def visible_files(root: Path, notes: Notes) -> list[Path]:
     return sorted(_walk(root, [root.resolve()], notes))
 
 
+def note_unreadable(files: list[Path], notes: Notes) -> None:
+    if found := [file for file in files if file.suffix.lower() in _UNREADABLE]:
+        notes.add(
+            LEFT_OUT, f"Left out {len(found)} file(s) that Pillow cannot read, such as {found[0]}. Convert them to PNG."
+        )
+
+
 def _walk(folder: Path, above: list[Path], notes: Notes) -> Iterator[Path]:
     """`above` holds the real paths of `folder` and of those that led to it."""
     try:
@@ -39,7 +49,7 @@ def _walk(folder: Path, above: list[Path], notes: Notes) -> Iterator[Path]:
     for entry in entries:
         path = folder / entry.name
         if entry.is_symlink() and not is_image(path) and not path.exists():
-            notes.add(f"Left out the link {path}, which leads nowhere.")
+            notes.add(LEFT_OUT, f"Left out the link {path}, which leads nowhere.")
         elif not (path.is_dir() if entry.is_symlink() else entry.is_dir()):
             yield path
         else:

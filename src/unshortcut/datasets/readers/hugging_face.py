@@ -1,19 +1,19 @@
 """A Hugging Face `datasets.Dataset`."""
 
-import io
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from unshortcut.caveats import Notes
-from unshortcut.datasets.pictures import open_picture
+from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.pictures import file_content
 from unshortcut.datasets.readers.cells import as_cell
 from unshortcut.datasets.readers.csv_table import clean_name, column_name
 from unshortcut.datasets.readers.items import IMAGE_KEYS, LABEL_KEYS, Annotation
 from unshortcut.errors import InputError
 
+UNLABELLED = caveat("rows-without-label")
 # What Hugging Face stores where a label is withheld.
 _WITHHELD = (-1, None)
 
@@ -35,7 +35,10 @@ class Columns:
         pictures = [name for name, feature in self._features.items() if type(feature).__name__ == "Image"]
         # A transform is the user's own preprocessing.
         self._transformed = dataset if dataset.format["type"] == "custom" else None
-        self._image = "" if self._transformed else self._choose("image", IMAGE_KEYS, pictures)
+        if self._transformed:
+            self._image = pictures[0] if len(pictures) == 1 else next((k for k in IMAGE_KEYS if k in pictures), "")
+        else:
+            self._image = self._choose("image", IMAGE_KEYS, pictures)
 
     def annotations(self, notes: Notes) -> Iterator[Annotation]:
         simple = [name for name, feature in self._features.items() if self._is_attribute(name, feature)]
@@ -45,7 +48,7 @@ class Columns:
             names = dict(enumerate(self._classes(name)))
             table[name] = [names.get(value, "") if names else as_cell(value) for value in values]
         if withheld := sum(label in _WITHHELD for label in labels if classes):
-            notes.add(f"Left out {withheld} row(s) of the split {self._split!r}, which have no label.")
+            notes.add(UNLABELLED, f"Left out {withheld} row(s) of the split {self._split!r}, which have no label.")
         for position, label in enumerate(labels):
             if not (classes and label in _WITHHELD):
                 # A list of ClassLabels holds indices, even where it looks like a vector of 0 and 1.
@@ -60,6 +63,12 @@ class Columns:
             if key is None:
                 raise InputError(f"The Dataset's transform gives {list(item)}. Have it give pixel_values or image.")
             return item[key]
+        return self.original(position)
+
+    def original(self, position: int) -> Any:
+        """The bytes of the image's file, or the tensor that is stored in its place."""
+        if not self._image:
+            return self.image(position)
         (stored,) = self._raw[position][self._image].to_pylist()
         if isinstance(stored, list):
             return torch.tensor(stored)
@@ -67,7 +76,7 @@ class Columns:
         name = f"{self._split}/{position}"
         if not isinstance(content, bytes | str):
             raise InputError(f"The Dataset's item {name} has no image in the column {self._image!r}. Remove it.")
-        return open_picture(content) if isinstance(content, str) else open_picture(name, io.BytesIO(content))
+        return file_content(content) if isinstance(content, str) else content
 
     def _classes(self, column: str) -> tuple[str, ...]:
         feature = self._features[column]

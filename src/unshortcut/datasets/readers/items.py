@@ -1,14 +1,23 @@
 """What a torch Dataset's items say of themselves: their labels, their attributes and the names of their classes."""
 
+import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
+from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from unshortcut.caveats import Notes
+from unshortcut.datasets.pictures import file_content
 from unshortcut.datasets.readers.cells import as_cell, plain
 from unshortcut.datasets.readers.csv_table import clean_name, column_name
+from unshortcut.datasets.readers.folders import is_image
 from unshortcut.errors import InputError
 from unshortcut.progress import track
 
@@ -38,24 +47,58 @@ class _Source:
     hidden: set[int] = field(default_factory=set)
 
 
-def image_of(item: Any) -> Any:
-    return _parts(item)[0]
+class Indexed:
+    """A torch Dataset, read item by item."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def annotations(self, notes: Notes) -> Iterator[Annotation]:
+        sources: dict[int, _Source] = {}
+        for position in track(range(len(self._dataset)), "Reading labels"):
+            inner, index, is_unchanged = _unwrap(self._dataset, position)
+            if id(inner) not in sources:
+                sources[id(inner)] = _describe(inner)
+            source = sources[id(inner)]
+            if index in source.hidden:
+                continue
+            if source.labels is not None and is_unchanged:
+                yield Annotation(position, source.labels[index], {}, source.classes)
+            else:
+                _, label, extra = _parts(self._dataset[position])
+                yield Annotation(position, label, _attributes(extra, source.fields), source.classes)
+
+    def image(self, position: int) -> Any:
+        return _parts(self._dataset[position])[0]
+
+    def original(self, position: int) -> Any:
+        """What lies under the Dataset's `transform`, as far as it can be reached."""
+        inner, index, _ = _unwrap(self._dataset, position)
+        if _torchvision_reader(inner) == "DatasetFolder.__getitem__" and is_image(Path(inner.samples[index][0])):
+            return file_content(os.fspath(inner.samples[index][0]))
+        if transforms := [name for name in ("transform", "transforms") if callable(getattr(inner, name, None))]:
+            # The user's own code may fail without its transform, and then the item is all that there is.
+            with suppress(Exception):
+                bare = copy.copy(inner)
+                vars(bare).update(dict.fromkeys(transforms, _unchanged))
+                picture = _parts(bare[index])[0]
+                picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
+                if getattr(picture, "filename", "") and getattr(picture, "n_frames", 1) == 1:
+                    return file_content(picture.filename)
+                if isinstance(picture, Image.Image | Tensor):
+                    return picture
+        return self.image(position)
 
 
-def annotations(dataset: Any) -> Iterator[Annotation]:
-    sources: dict[int, _Source] = {}
-    for position in track(range(len(dataset)), "Reading labels"):
-        inner, index, is_unchanged = _unwrap(dataset, position)
-        if id(inner) not in sources:
-            sources[id(inner)] = _describe(inner)
-        source = sources[id(inner)]
-        if index in source.hidden:
-            continue
-        if source.labels is not None and is_unchanged:
-            yield Annotation(position, source.labels[index], {}, source.classes)
-        else:
-            _, label, extra = _parts(dataset[position])
-            yield Annotation(position, label, _attributes(extra, source.fields), source.classes)
+def _unchanged(*parts: Any, **named: Any) -> Any:
+    """In place of a transform, as torchvision or Albumentations calls one."""
+    return named or (parts[0] if len(parts) == 1 else parts)
+
+
+def _torchvision_reader(dataset: Any) -> str | None:
+    """A subclass may change its items, so only the lists that torchvision's own code reads are trusted."""
+    getter = type(dataset).__getitem__
+    return getter.__qualname__ if getattr(getter, "__module__", "").startswith("torchvision.") else None
 
 
 def _unwrap(dataset: Any, index: int) -> tuple[Any, int, bool]:
@@ -74,9 +117,7 @@ def _unwrap(dataset: Any, index: int) -> tuple[Any, int, bool]:
 def _describe(dataset: Any) -> _Source:
     # WILDS names the entries of its metadata vectors.
     fields = getattr(dataset, "metadata_fields", ())
-    getter = type(dataset).__getitem__
-    # A subclass may relabel its items, so only the list that torchvision's own code reads is trusted.
-    reader = getter.__qualname__ if getattr(getter, "__module__", "").startswith("torchvision.") else None
+    reader = _torchvision_reader(dataset)
     samples = dataset.samples if reader == "DatasetFolder.__getitem__" else []
     hidden = {index for index, (file, _) in enumerate(samples) if Path(file).name.startswith("._")}
     # After a target_transform, a label is no longer a position in `classes`.

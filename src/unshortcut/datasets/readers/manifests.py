@@ -1,128 +1,78 @@
-"""Tables that list images: a CSV manifest, or Hugging Face's metadata in CSV, JSON Lines or Parquet."""
+"""A manifest: one table that lists every image with its label."""
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from unshortcut.caveats import Notes
-from unshortcut.datasets.readers.cells import as_cell, from_multi_hot, join_labels, typed_labels, whole_number
-from unshortcut.datasets.readers.csv_table import (
-    MissingColumnError,
-    clean_name,
-    column_name,
-    read_csv,
-    reading_text,
-    refuse_blanks,
-)
-from unshortcut.errors import InputError, first_line, require_extra
+from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.listing import Listing
+from unshortcut.datasets.readers.csv_table import clean_name
+from unshortcut.datasets.readers.metadata import is_metadata
+from unshortcut.datasets.readers.source import Source
+from unshortcut.datasets.readers.splits import is_split_word, split_folders
+from unshortcut.datasets.readers.tables import listing_of, no_labels, read_table
 
-METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_MAX_DEPTH = 100
+SPLITS_FROM_FOLDERS = caveat("splits-from-folders")
+
+Folder = tuple[str, ...]
 
 
-def read_table(file: Path, notes: Notes) -> pd.DataFrame:
-    """The rows as text, with the images' absolute paths in `file_name`. Labels and splits are as the file has them."""
-    reader = {".jsonl": _read_json_lines, ".parquet": _read_parquet}.get(file.suffix.lower())
-    table = reader(file) if reader else read_csv(file, ("file_name",), aliases=_file_column)
-    for column in table.columns.drop("file_name"):
-        table[column] = table[column].map(clean_name)
-    refuse_blanks(table, [column for column in ("file_name", "label", "split") if column in table], file)
-    litter = table["file_name"].str.contains(r"(?:^|[/\\])(?:\._[^/\\]*|\.DS_Store)$")
-    if litter.any():
-        notes.add(f"Left out {litter.sum()} row(s) of {file} that list macOS's hidden files, which are no images.")
-    locate = _locator(file.absolute().parent)
-    return table[~litter].assign(file_name=[locate(name) for name in table["file_name"][~litter]])
+def owns(source: Source) -> bool:
+    return _manifest(source) is not None
 
 
-def label_cells(cells: pd.Series, origin: object) -> tuple[list[str], bool]:
-    """The column `labels` as a listing's labels, and whether any row has more or fewer than one."""
-    lists = list(map(typed_labels, cells))
-    if (positions := from_multi_hot(lists)) is not None:
-        lists = [[f"#{index}" for index in each] for each in positions]
-    if not any(lists):
-        raise InputError(f"{origin}: column 'labels' is blank in every row. Fill it in, as in cat|dog.")
-    return [join_labels(map(whole_number, each)) for each in lists], any(len(set(each)) != 1 for each in lists)
+def read(source: Source) -> Listing:
+    file = _manifest(source)
+    assert file
+    return manifest_listing(read_table(file, source), file, source.notes)
 
 
-def _file_column(names: list[str]) -> list[str]:
-    """Hugging Face also takes `image_file_name`, and the like."""
-    others = [name for name in names if name.endswith("_file_name") or name == "filename"]
-    return names if "file_name" in names or len(others) != 1 else ["file_name" if n in others else n for n in names]
+def manifest_listing(table: pd.DataFrame, origin: object, notes: Notes) -> Listing:
+    if "label" not in table and "labels" not in table:
+        raise no_labels(origin, table)
+    if "split" not in table and len(set(splits := _splits_by_folder(table))) > 1:
+        table = table.assign(split=splits)
+        counts = ", ".join(f"{splits.count(split):,} {split}" for split in ("train", "val", "test") if split in splits)
+        notes.add(SPLITS_FROM_FOLDERS, f"{origin} has no column 'split', so its folders give the splits: {counts}.")
+    return listing_of(table, origin, notes)
 
 
-def _read_json_lines(file: Path) -> pd.DataFrame:
-    records = {}
-    with reading_text(file, "UTF-8") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                record = json.loads(line) if line.strip() else {}
-            except (ValueError, RecursionError) as error:
-                record = error
-            if not isinstance(record, dict):
-                raise InputError(f"{file}, row {number}, is not a JSON object. Write one whole object on each line.")
-            if record:
-                records[number] = record
-    return _from_records(records, file)
+def _manifest(source: Source) -> Path | None:
+    if not source.is_folder:
+        is_other = is_metadata(source.path) or source.path.suffix.lower() == ".parquet"
+        return source.path if source.is_path and not is_other else None
+    inside = source.inside(source.path)
+    # An archive unpacks into a folder of its own.
+    if len(inside) == 1 and inside[0].is_dir():
+        inside = source.inside(inside[0])
+    return max((file for file in inside if file.name.lower() == "manifest.csv" and not file.is_dir()), default=None)
 
 
-def _read_parquet(file: Path) -> pd.DataFrame:
-    require_extra("pyarrow", "parquet", f"Reading {file}")
-    from pyarrow import ArrowException, parquet
+def _splits_by_folder(table: pd.DataFrame) -> list[str]:
+    """The split that the outermost such folder names, below those that all rows share. Other rows are train."""
+    labels = table["label"] if "label" in table else table["labels"]
+    places = list(zip(map(os.path.dirname, table["file_name"]), labels, strict=True))
+    folders = {folder: Path(os.path.normpath(folder)).parts for folder, _ in places}
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders.values(), strict=False))))
+    children: dict[Folder, set[str]] = defaultdict(set)
+    for parts in folders.values():
+        for depth in range(shared, len(parts)):
+            children[parts[:depth]].add(parts[depth])
+    named = {parent: _split_names(names) for parent, names in children.items()}
 
-    try:
-        return _from_records(dict(enumerate(parquet.read_table(file).to_pylist(), 1)), file)
-    except ArrowException as error:
-        raise InputError(f"Cannot read {file} as Parquet: {first_line(error)}.") from error
+    def split_of(parts: Folder, label: str) -> str:
+        # A class may be called "test", and have a folder of that name.
+        own = max((depth for depth, name in enumerate(parts) if clean_name(name) == label), default=None)
+        found = (named[parts[:depth]].get(parts[depth]) for depth in range(shared, len(parts)) if depth != own)
+        return next(filter(None, found), "train")
 
-
-def _from_records(records: dict[int, dict[str, Any]], file: Path) -> pd.DataFrame:
-    def cell(value: Any) -> str:
-        return json.dumps(value, default=str) if isinstance(value, list | dict) else as_cell(value)
-
-    rows = [{column_name(key): value for key, value in record.items()} for record in records.values()]
-    table = pd.DataFrame(
-        [{key: cell(value) for key, value in row.items()} for row in rows], list(records), dtype=object
-    )
-    table = table.fillna("").set_axis(_file_column(list(table)), axis=1)
-    if "file_name" not in table:
-        raise MissingColumnError(
-            f"{file} has no column 'file_name': it has {list(table)[:8]}. Give each row a file_name."
-        )
-    if any(isinstance(row.get("label"), list) for row in rows) and "labels" not in table:
-        return table.rename(columns={"label": "labels"})
-    return table
+    splits = {(folder, label): split_of(folders[folder], label) for folder, label in set(places)}
+    return [splits[place] for place in places]
 
 
-def _locator(folder: Path) -> Callable[[str], str]:
-    """Finds a file that was named on Windows or a Mac, where case and the form of an accent make no difference."""
-
-    @cache
-    def spellings(parent: Path) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for name in os.listdir(parent) if os.path.isdir(parent) else ():  # noqa: PTH112, PTH208
-            found[clean_name(name).casefold()].append(name)
-        return found
-
-    @cache
-    def respelled(path: Path) -> Path:
-        if path == path.parent or os.path.lexists(path):
-            return path
-        parent = respelled(path.parent)
-        names = (
-            [] if os.path.lexists(parent / path.name) else spellings(parent).get(clean_name(path.name).casefold(), [])
-        )
-        return parent / (names[0] if len(names) == 1 else path.name)
-
-    def locate(name: str) -> str:
-        if os.path.lexists(folder / name):
-            return str(folder / name)
-        path = folder / name.replace("\\", "/")
-        return str(respelled(path) if len(path.parts) <= _MAX_DEPTH else path)
-
-    return locate
+def _split_names(siblings: set[str]) -> dict[str, str]:
+    """A folder without siblings, such as `test_tubes`, counts only if its whole name is a split's."""
+    return {name: split for name, split in split_folders(siblings).items() if len(siblings) > 1 or is_split_word(name)}

@@ -34,6 +34,16 @@ def splits_named(names: Iterable[str]) -> dict[str, str]:
     return {name: evaluation if split == "eval" else split for name, split in found.items()}
 
 
+def splits_of_keys(keys: Iterable[object]) -> dict[str, str]:
+    """For the keys of a dict that holds DATA, each of which must name a split."""
+    names = list(map(str, keys))
+    splits = splits_named(names)
+    for name in names:
+        if name not in splits:
+            raise unknown("split", name, ("train", "val", "test"), "Pass a dict of the splits to use.")
+    return splits
+
+
 def split_folders(names: Collection[str]) -> dict[str, str]:
     """Like `splits_named`, among sibling folders that may as well be classes, such as `bullet_train`."""
     found = splits_named(names)

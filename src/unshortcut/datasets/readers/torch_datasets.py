@@ -1,33 +1,40 @@
 """DATA as Python objects: torch Datasets and Hugging Face Datasets, alone or by split."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from unshortcut.caveats import Notes
-from unshortcut.datasets.listing import RESERVED_COLUMNS, Listing
+from unshortcut.datasets.listing import RESERVED_COLUMNS, Items, Listing
 from unshortcut.datasets.readers.cells import as_cell, from_multi_hot, join_labels, plain, tidy_attribute
 from unshortcut.datasets.readers.csv_table import clean_name
 from unshortcut.datasets.readers.hugging_face import Columns, is_hugging_face
-from unshortcut.datasets.readers.items import Annotation, annotations, image_of
-from unshortcut.datasets.readers.splits import splits_named
-from unshortcut.errors import InputError, unknown
+from unshortcut.datasets.readers.items import Annotation, Indexed
+from unshortcut.datasets.readers.source import Source
+from unshortcut.datasets.readers.splits import splits_of_keys
+from unshortcut.errors import InputError
+
+
+def owns(source: Source) -> bool:
+    return not source.is_path
+
+
+def read(source: Source) -> Listing:
+    return list_datasets(source.given, notes=source.notes)
 
 
 def list_datasets(data: Any, origin: str = "the Dataset", notes: Notes | None = None) -> Listing:
     """List one Dataset, taken as train, or a mapping from split names to Datasets."""
     notes = Notes() if notes is None else notes
     parts = {str(name): part for name, part in data.items()} if isinstance(data, Mapping) else {"train": data}
-    splits = splits_named(parts)
+    splits = splits_of_keys(parts)
     found: dict[str, Annotation] = {}
-    openers: dict[str, Callable[[int], Any]] = {}
+    readers: dict[str, Columns | Indexed] = {}
     for name, dataset in parts.items():
-        if name not in splits:
-            raise unknown("split", name, ("train", "val", "test"), "Pass a dict of the splits to use.")
-        annotated, openers[name] = _open(dataset, name, notes)
-        found |= {f"{name}/{each.position}": each for each in annotated}
+        readers[name] = _open(dataset, name)
+        found |= {f"{name}/{each.position}": each for each in readers[name].annotations(notes)}
     if not found:
         raise InputError("The Dataset is empty.")
     table = pd.DataFrame([each.attributes for each in found.values()], list(found), dtype=object)
@@ -37,29 +44,33 @@ def list_datasets(data: Any, origin: str = "the Dataset", notes: Notes | None = 
     labels, multi_label = _labels(found)
     table = table.assign(file_name=list(found), label=labels, split=[splits[key.rpartition("/")[0]] for key in found])
 
-    def fetch_item(key: str) -> Any:
+    def image(key: str) -> Any:
         name, _, index = key.rpartition("/")
-        return openers[name](int(index))
+        return readers[name].image(int(index))
+
+    def original(key: str) -> Any:
+        name, _, index = key.rpartition("/")
+        return readers[name].original(int(index))
 
     lists = list(dict.fromkeys(each.classes for each in found.values() if each.classes))
     # A model may know these labels by their numbers alone, since the Dataset at hand shows no names.
     is_numbered = len(lists) == 1 and all(
         isinstance(part, Subset | ConcatDataset) or is_hugging_face(part) for part in parts.values()
     )
-    return Listing(table, origin, fetch_item, _all_classes(lists), multi_label, tuple(notes), is_numbered)
+    return Listing(table, origin, Items(image, original, parts), _all_classes(lists), multi_label, notes, is_numbered)
 
 
-def _open(dataset: Any, name: str, notes: Notes) -> tuple[Iterable[Annotation], Callable[[int], Any]]:
-    """A Dataset's annotations, and the way to the image at a position."""
+def _open(dataset: Any, name: str) -> Columns | Indexed:
     if isinstance(dataset, DataLoader):
-        raise InputError("DATA must be a path or a Dataset with a length, not a DataLoader. Pass its .dataset.")
+        raise InputError(
+            "DATA must be a path, a DataFrame or a Dataset with a length, not a DataLoader. Pass its .dataset."
+        )
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         fix = " Load it without streaming=True." if is_hugging_face(dataset) else ""
-        raise InputError(f"DATA must be a path or a Dataset with a length, not {type(dataset).__name__}.{fix}")
-    if is_hugging_face(dataset):
-        columns = Columns(dataset, name)
-        return columns.annotations(notes), columns.image
-    return annotations(dataset), lambda position: image_of(dataset[position])
+        raise InputError(
+            f"DATA must be a path, a DataFrame or a Dataset with a length, not {type(dataset).__name__}.{fix}"
+        )
+    return Columns(dataset, name) if is_hugging_face(dataset) else Indexed(dataset)
 
 
 def _all_classes(lists: list[tuple[str, ...]]) -> tuple[str, ...] | None:

@@ -19,11 +19,11 @@ VAL_SHARE_OF_HELD = 0.2
 
 
 @dataclass(frozen=True)
-class Options(ReleaseOptions):
+class BarOptions(ReleaseOptions):
     ratio: str = "99.5:0.5"
 
 
-def _rows(build: Build, options: Options) -> pd.DataFrame:
+def _rows(build: Build, options: BarOptions) -> pd.DataFrame:
     share = conflicting_share(options.ratio)
     listed = [
         (str(file), file.stem.rsplit("_", 1)[0], "train", place)
@@ -43,4 +43,4 @@ def _rows(build: Build, options: Options) -> pd.DataFrame:
     return thin(rows, is_typical, "train", share, build.random)
 
 
-RELEASE = Release("bar", "place", Options, _rows, markers=("train/*_*.jpg",))
+RELEASE = Release("bar", "place", BarOptions, _rows, markers=("train/*_*.jpg",))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unshortcut.datasets.readers.paths import read_class_folders
+from unshortcut.datasets.readers import class_folders
+from unshortcut.datasets.readers.source import Source
 from unshortcut.errors import InputError, first_line
 
 SIDE = 32
@@ -33,7 +34,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 def list_images(root: Path) -> pd.DataFrame:
     """Rows of `label`, `split` and `image`, which is a file's path or an array of pixels."""
     if not (root / "data_batch_1").exists():
-        return read_class_folders(root).table.rename(columns={"file_name": "image"})
+        return class_folders.read(Source(root, root)).table.rename(columns={"file_name": "image"})
     rows = [(image, label, split) for name, split in _BATCHES.items() for image, label in _read_batch(root / name)]
     return pd.DataFrame(rows, columns=["image", "label", "split"])
 

@@ -19,7 +19,7 @@ CARRIER = "bird"
 
 
 @dataclass(frozen=True)
-class Options(ReleaseOptions):
+class Cifar10PatchOptions(ReleaseOptions):
     colour: str = "red"
     size: int = bounded(4, least=1, most=SIDE)
     place: Literal["top-left", "top-right", "bottom-left", "bottom-right", "centre", "random"] = "top-left"
@@ -27,7 +27,7 @@ class Options(ReleaseOptions):
     patched: float = bounded(0.5, above=0, most=1)
 
 
-def _rows(build: Build, options: Options) -> pd.DataFrame:
+def _rows(build: Build, options: Cifar10PatchOptions) -> pd.DataFrame:
     rgb = _rgb(options.colour)
     images = take_share(list_images(build.root), ["label"], options.share, build.random)
     if not (images["label"] == CARRIER).any():
@@ -61,7 +61,9 @@ def _rgb(colour: str) -> tuple[int, ...]:
         raise InputError(f"Option colour must be a name such as red, or #rrggbb, but got {colour!r}.") from None
 
 
-def _box(picture_size: tuple[int, int], options: Options, random: np.random.Generator) -> tuple[int, int, int, int]:
+def _box(
+    picture_size: tuple[int, int], options: Cifar10PatchOptions, random: np.random.Generator
+) -> tuple[int, int, int, int]:
     right, bottom = (max(side - options.size, 0) for side in picture_size)
     if options.place == "random":
         left, top = map(int, random.integers([right + 1, bottom + 1]))
@@ -72,4 +74,4 @@ def _box(picture_size: tuple[int, int], options: Options, random: np.random.Gene
     return left, top, left + options.size, top + options.size
 
 
-RELEASE = Release("cifar10-patch", "patch", Options, _rows, markers=("data_batch_1", "train/bird"))
+RELEASE = Release("cifar10-patch", "patch", Cifar10PatchOptions, _rows, markers=("data_batch_1", "train/bird"))

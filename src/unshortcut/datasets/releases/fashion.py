@@ -11,7 +11,7 @@ from unshortcut.options import bounded
 
 
 @dataclass(frozen=True)
-class Options(ReleaseOptions):
+class FashionOptions(ReleaseOptions):
     # Below this, a class has too few validation images for both kinds.
     share: float = bounded(1.0, least=0.03, most=1)
     ratio: str = "95:5"
@@ -19,7 +19,7 @@ class Options(ReleaseOptions):
     classes: int = bounded(len(CLASSES), least=2, most=len(CLASSES))
 
 
-def _rows(build: Build, options: Options) -> pd.DataFrame:
+def _rows(build: Build, options: FashionOptions) -> pd.DataFrame:
     manifest = write_fashion(
         build.folder,
         CLASSES[: options.classes],
@@ -30,4 +30,4 @@ def _rows(build: Build, options: Options) -> pd.DataFrame:
     return pd.read_csv(manifest)
 
 
-RELEASE = Release("fashion", "colour", Options, _rows, markers=())
+RELEASE = Release("fashion", "colour", FashionOptions, _rows, markers=())

@@ -12,11 +12,11 @@ CONTEXTS = {"bird": "dim", "cow": "grass", "lizard": "rock", "cat": "water", "sh
 
 
 @dataclass(frozen=True)
-class Options(ReleaseOptions):
+class NicoOptions(ReleaseOptions):
     ratio: str = "99.5:0.5"
 
 
-def _rows(build: Build, options: Options) -> pd.DataFrame:
+def _rows(build: Build, options: NicoOptions) -> pd.DataFrame:
     shares = {"train": conflicting_share(options.ratio), "val": 0.5, "test": 0.5}
     listed = []
     for context in CONTEXTS.values():
@@ -37,4 +37,4 @@ def _rows(build: Build, options: Options) -> pd.DataFrame:
     return rows
 
 
-RELEASE = Release("nico", "context", Options, _rows, markers=("NICO_DG_official",))
+RELEASE = Release("nico", "context", NicoOptions, _rows, markers=("NICO_DG_official",))

@@ -10,12 +10,12 @@ from unshortcut.datasets.releases.sampling import conflicting_share, take_share,
 
 
 @dataclass(frozen=True)
-class Options(ReleaseOptions):
+class WaterbirdsOptions(ReleaseOptions):
     # The release's own is 95:5.
     ratio: str | None = None
 
 
-def _rows(build: Build, options: Options) -> pd.DataFrame:
+def _rows(build: Build, options: WaterbirdsOptions) -> pd.DataFrame:
     file = build.root / "metadata.csv"
     metadata = read_csv(file, required=("img_filename", "y", "split", "place"))
     with reading(file):
@@ -33,4 +33,4 @@ def _rows(build: Build, options: Options) -> pd.DataFrame:
     return thin(rows, metadata["y"] == metadata["place"], "train", conflicting_share(options.ratio), build.random)
 
 
-RELEASE = Release("waterbirds", "place", Options, _rows, markers=("metadata.csv",))
+RELEASE = Release("waterbirds", "place", WaterbirdsOptions, _rows, markers=("metadata.csv",))

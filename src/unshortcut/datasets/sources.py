@@ -1,0 +1,56 @@
+"""Reading DATA, in any of its forms."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from unshortcut.datasets.listing import Items, Listing
+from unshortcut.datasets.readers import class_folders, frames, manifests, metadata, parquet, torch_datasets
+from unshortcut.datasets.readers.source import Archive, Source
+from unshortcut.errors import InputError
+
+# How gzip, bzip2, xz, 7z, RAR, Zstandard and tar files start.
+_PACKED = re.compile(rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|.{257}ustar *\0", re.DOTALL)
+
+
+class Reader(Protocol):
+    def owns(self, source: Source) -> bool: ...
+
+    def read(self, source: Source) -> Listing: ...
+
+
+# The first that owns a source reads it.
+READERS: tuple[Reader, ...] = (frames, torch_datasets, manifests, metadata, parquet, class_folders)
+
+
+def read_listing(data: Any) -> Listing:
+    """List a path, a DataFrame, a Dataset, or a dict of DataFrames or Datasets by split."""
+    try:
+        source = _on_disk(data) if isinstance(data, str | os.PathLike) else Source(data)
+        listing = next(reader for reader in READERS if reader.owns(source)).read(source)
+    except OSError as error:
+        if not isinstance(data, str | os.PathLike):
+            raise
+        raise InputError(f"Cannot read DATA {error.filename or data}: {error.strerror}.") from error
+    if not isinstance(source, Archive):
+        return listing
+
+    def content(name: str) -> bytes:
+        return source.content(Path(name))
+
+    return replace(listing, items=Items(content, content))
+
+
+def _on_disk(data: str | os.PathLike[str]) -> Source:
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise InputError(f"DATA {path} does not exist. Name a CSV manifest or a folder of class folders.")
+    if not path.is_file():
+        return Source(data, path)
+    with path.open("rb") as raw:
+        start = raw.read(512)
+    if _PACKED.match(start):
+        raise InputError(f"{path} is compressed or an archive, and only zip is read in place. Unpack it first.")
+    return Archive(data, path) if start.startswith((b"PK\3\4", b"PK\5\6")) else Source(data, path)
