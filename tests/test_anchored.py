@@ -38,11 +38,14 @@ def test_the_features_move_and_the_other_classes_stay(model, data):
     assert all(accuracy(result.model, TEST, [0]) == 0 for result in results)
     found = max(found_by_the_old_head(model, result.model) for result in results)
     assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found
-    # Made-up anchors can hold a transformer badly and nothing in DATA shows it, so there the result must say so.
-    is_fragile = data is not TRAIN and hasattr(model, "blocks")
-    assert all(any("made-up anchors" in note for note in each.record["notes"]) == is_fragile for each in results)
+    spares_attention = data is not TRAIN and hasattr(model, "blocks")
+    for each in results:
+        assert any("made-up anchors" in note for note in each.record["notes"]) == spares_attention
+        assert any("attn" in name for name in changed(model, each.model)) == (
+            data is TRAIN and hasattr(model, "blocks")
+        )
     losses = [accuracy(model, TEST, [1, 2, 3]) - accuracy(each.model, TEST, [1, 2, 3]) for each in results]
-    assert sum(loss >= 10 for loss in losses) <= is_fragile, losses
+    assert max(losses) < 10, losses
 
 
 def test_the_early_layers_are_untouched():

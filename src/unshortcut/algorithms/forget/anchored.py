@@ -1,5 +1,6 @@
 """Our own method. docs/anchored.md draws it and gives its limits."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from unshortcut.algorithms.forget.anchors import MAX_SYNTHETIC_CLASSES, Anchors, gather_anchors, unseen_classes
 from unshortcut.algorithms.registry import method
+from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.goals.stand_ins import CLEAN_DRIFT, disguised, drift
@@ -25,6 +27,13 @@ MIN_STRENGTH = 1 / 64
 MIN_PROGRESS = 0.05
 # How much more an error counts where the remaining classes' logits see it.
 LOGIT_WEIGHT = 0.3
+# The names that timm, transformers and torch give their attention modules, as against whole blocks.
+_ATTENTION = re.compile("(Attention|Attn)(?!Block|Layer)")
+
+ATTENTION_KEPT = caveat("attention-unchanged")
+# `anchored` protects outputs alone, and these two still remove the class's output.
+WEAKENED = caveat("features-partly-moved")
+HEAD_ONLY = caveat("head-is-only-layer")
 
 
 @dataclass(frozen=True)
@@ -63,8 +72,9 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     anchors = gather_anchors(job, network, to_forget, options.retain_images, options.anchors, options.anchor_steps)
     if job.model.is_transformer and len(unseen_classes(job)):
         job.notes.add(
-            "DATA lacks classes that stay, and made-up anchors can hold a transformer's badly. "
-            "Check their accuracy before using the result, or add images of them."
+            ATTENTION_KEPT,
+            "DATA lacks classes that stay, so made-up anchors stood in for them, and the attention layers were left "
+            "as they are. Those classes' accuracy was not measured. Add images of them to have it checked.",
         )
     targets = target_features(features, logits, to_forget.labels.to(features.device), anchors, options)
     is_harmless = _drift_test(job, network, to_forget) if is_blind else lambda: True
@@ -73,8 +83,8 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         rate = _move(job, network, to_forget, features, targets, anchors, options)
     except Diverged:
         job.reset()
-        job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
-        return Outcome(job.goal.check(network.predict))
+        reason = "The steps diverged, so the weights were rolled back to the original's. Lower lr."
+        return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
     if rate is not None and _stayed_put(network, to_forget[:16], features[:16], targets[:16]):
         # Rewriting the head would pass off features that never moved as forgotten.
         reason = "The class is still there: its features barely moved. Raise lr or pace."
@@ -83,8 +93,9 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
     if strength < 1:
         job.notes.add(
+            WEAKENED,
             f"To spare the other classes, {strength:.0%} of the change to the features was kept. The class's output "
-            "is gone, but its features may remain: add images of the other classes to DATA, and audit the result."
+            "is gone, but its features may remain: add images of the other classes to DATA, and audit the result.",
         )
     return Outcome(check, {"lr": rate}, details={"anchors": anchors.kind, "strength": strength})
 
@@ -140,11 +151,9 @@ def _move(
 ) -> float | None:
     """Train the last stage's weights towards the targets, and return the rate if there are any."""
     head = job.model.linear_head
-    trainable = {id(parameter) for parameter in network.parameters} - {id(layer.weight) for layer in head.layers}
-    layers = [layer for layer in job.model.module.modules() if isinstance(layer, WEIGHT_LAYERS)]
-    weights: list[Tensor] = [layer.weight for layer in layers if id(layer.weight) in trainable]
+    weights = _trained_weights(job, network)
     if not weights:
-        job.notes.add("The model has no layer before its head to train, so only the head was changed.")
+        job.notes.add(HEAD_ONLY, "The model has no layer before its head to train, so only the head was changed.")
         return None
     scales = [weight.detach().square().mean().sqrt().item() for weight in weights]
     unit = (features - anchors.features.mean(0)).square().mean().clamp(min=1e-12)
@@ -178,6 +187,21 @@ def _move(
     stepper = Stepper(rate, options.steps, schedule="trapezoid", betas=(0.6, 0.99), scales=scales)
     list(track(stepper.descend(weights, chain([first], slopes)), "Moving features", options.steps))
     return rate
+
+
+def _trained_weights(job: Job, network: Network) -> list[Tensor]:
+    """The last stage's weight matrices, without the head's.
+
+    A made-up anchor has the right logits and the wrong relations among its tokens, so it cannot show what a change
+    to attention does to real images. Where DATA lacks a class, only the layers that take one token at a time train.
+    """
+    modules = list(job.model.module.modules())
+    trainable = {id(each) for each in network.parameters} - {id(each.weight) for each in job.model.linear_head.layers}
+    layers = [layer for layer in modules if isinstance(layer, WEIGHT_LAYERS) and id(layer.weight) in trainable]
+    if job.model.is_transformer and len(unseen_classes(job)):
+        attention = {part for each in modules if _ATTENTION.search(type(each).__name__) for part in each.modules()}
+        layers = [layer for layer in layers if layer not in attention] or layers
+    return [layer.weight for layer in layers]
 
 
 def _distance(rows: Tensor, anchor_features: Tensor, unit: Tensor) -> Callable[[Tensor], Tensor]:

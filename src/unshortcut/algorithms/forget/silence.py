@@ -1,10 +1,14 @@
 from dataclasses import dataclass
 
 from unshortcut.algorithms.registry import method
+from unshortcut.caveats import caveat
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.selection import choose
 from unshortcut.options import bounded
+
+# The method runs only where outputs alone are to be protected.
+HEAD_ROW_CLEARED = caveat("head-row-cleared")
 
 
 @dataclass(frozen=True)
@@ -23,5 +27,8 @@ def silence(job: Job, options: SilenceOptions) -> Outcome:
         weight[job.gone], bias[job.gone] = 0, -options.margin
         head.assign(weight, bias)
 
-    job.notes.add("Only the head was changed. Someone who holds the weights can fit the label again on the features.")
+    job.notes.add(
+        HEAD_ROW_CLEARED,
+        "Only the head was changed. Someone who holds the weights can fit the label again on the features.",
+    )
     return choose(job, job.predict_by_head, [{}], clear)
