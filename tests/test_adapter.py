@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from unshortcut import InputError
-from unshortcut.models.classifier import Classifier, reinitialise
+from unshortcut.models.classifier import Classifier
 from unshortcut.models.computed import read
+from unshortcut.models.fresh import reinitialise
 from unshortcut.models.stages import cut_at
 
 

@@ -1,26 +1,68 @@
-"""Finding the weights that a model was fine-tuned from, and refusing any others."""
+"""Finding the weights that a model was fine-tuned from, and doubting those that saw its data."""
 
 import copy
+import json
+from pathlib import Path
 
 import pytest
+import timm
 import torch
+import torch.nn.functional as F
+import torchvision
+from huggingface_hub import constants
 from safetensors.torch import save_file
-from tiny import ARCHITECTURES, transformer
+from test_model_folders import open_vit, save_vit
+from tiny import ARCHITECTURES, patterns, transformer
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils.data import TensorDataset
 
 from unshortcut import InputError
-from unshortcut.caveats import Notes
-from unshortcut.models.base import find_base
-from unshortcut.models.stored import Format, StoredModel
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.session import Session
+
+DATA = patterns(2, 0)
 
 
-def descendant(base):
+@pytest.fixture(autouse=True)
+def caches(tmp_path, monkeypatch):
+    """Empty caches for torch and the hub, and no network."""
+    torch.manual_seed(0)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def on_hub(name):
+    """The folder of a hub model in the cache."""
+    repository, commit = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")), "0" * 40
+    for folder in ("refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    return repository / "snapshots" / commit
+
+
+def in_torch_cache(weights, network):
+    folder = Path(torch.hub.get_dir(), "checkpoints")
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(network.state_dict(), folder / Path(weights.url).name)
+
+
+def finder(model, given=None, data=DATA, record=None, **hints):
+    session = Session(data, hints)
+    bound = session.open(model)
+    bound.stored.record.update(record or {})
+    return BaseFinder(session, bound, given)
+
+
+def descendant(base, classes=4):
     """Every weight has moved a little, and the head is new."""
     model = copy.deepcopy(base)
     for parameter in model.parameters():
         parameter.data += 0.1 * (parameter.data.std() + 0.01) * torch.randn_like(parameter)
-    [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1].reset_parameters()
-    return StoredModel(model, Format(), list("abcd"), None)
+    path, head = [each for each in model.named_modules() if isinstance(each[1], nn.Linear)][-1]
+    model.set_submodule(path, nn.Linear(head.in_features, classes))
+    return model
 
 
 def differing(ours, theirs):
@@ -29,40 +71,169 @@ def differing(ours, theirs):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_an_ancestor_is_taken_and_a_stranger_or_the_model_itself_refused(architecture):
-    torch.manual_seed(0)
     base = architecture()
-    stored = descendant(base)
-    found = find_base(stored, base, Notes())
+    model = descendant(base)
+    found = finder(model, base)().module
     assert [key.split(".")[1] for key in sorted(differing(found, base))] == ["bias", "weight"]
-    assert differing(found, stored.module) >= dict(found.named_parameters()).keys()
+    assert differing(found, model) >= dict(found.named_parameters()).keys()
     with pytest.raises(InputError, match="do not descend"):
-        find_base(stored, architecture(), Notes())
+        finder(model, architecture())
     with pytest.raises(InputError, match="the model itself"):
-        find_base(stored, stored.module, Notes())
+        finder(model, model)
 
 
-def test_a_base_from_another_library_is_matched_by_its_values(tmp_path):
-    torch.manual_seed(0)
+def test_a_base_is_the_same_in_every_form_and_for_every_descendant(tmp_path):
     base = transformer()
     for parameter in base.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    theirs = {}
-    for key, value in base.state_dict().items():
+    weights, keys = base.state_dict(), list(base.state_dict())
+    torch.save({"model": nn.DataParallel(base).state_dict(), "epoch": 1}, tmp_path / "base.pt")
+    save_file(weights, on_hub("someone/base") / "model.safetensors")
+    for folder in (tmp_path / "shards", on_hub("someone/shards")):
+        folder.mkdir(exist_ok=True)
+        index = {key: f"model-{place % 3}.safetensors" for place, key in enumerate(keys)}
+        for shard in set(index.values()):
+            save_file({key: weights[key] for key in keys if index[key] == shard}, folder / shard)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    renamed = {}
+    for key, value in weights.items():
         parts = zip("qkv", value.chunk(3), strict=True) if "qkv" in key else [("", value)]
-        theirs |= {"encoder." + key.replace("qkv", name): part.clone() for name, part in parts}
-    save_file(theirs, tmp_path / "model.safetensors")
-    assert differing(find_base(descendant(base), tmp_path, Notes()), base) == {"head.weight", "head.bias"}
+        renamed |= {"encoder_" + key.replace("qkv", name): part.clone() for name, part in parts}
+    save_file(renamed, tmp_path / "other-library.safetensors")
+
+    first, forms = finder(descendant(base), base), ["base.pt", "shards", "other-library.safetensors"]
+    for form in [*(tmp_path / name for name in forms), "someone/base", "hf-hub:someone/shards"]:
+        other = finder(descendant(base), form)
+        assert other.digest == first.digest and not differing(other().module, first().module)
+    assert finder(descendant(base), descendant(base)).digest != first.digest
+    (tmp_path / "shards/model-1.safetensors").unlink()
+    with pytest.raises(InputError, match=r"shard model-1\.safetensors is missing"):
+        finder(descendant(base), tmp_path / "shards")
 
 
 def test_a_sibling_that_learned_the_same_classes_is_refused(tmp_path):
     base = transformer()
-    save_file(descendant(base).module.state_dict(), tmp_path / "model.safetensors")
+    save_file(descendant(base).state_dict(), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"label_names": ["a", "b", "c", "d"]}')
     with pytest.raises(InputError, match="own classes"):
-        find_base(descendant(base), tmp_path, Notes())
+        finder(descendant(base), tmp_path, labels=list("abcd"))
 
 
-def test_a_recorded_base_that_is_gone_is_a_note(tmp_path):
-    stored, notes = descendant(transformer()), Notes()
-    stored.record = {"base": str(tmp_path)}
-    assert find_base(stored, None, notes) is None and "--base" in notes[0]
+def test_a_recorded_base_that_is_gone_is_a_problem_and_a_missed_guess_is_none(tmp_path):
+    record = {"base": str(tmp_path / "gone")}
+    lost = finder(transformer(), record=record)
+    assert lost() is None and "does not exist" in lost.problem and "--base none" in lost.problem
+    for fine in (finder(transformer(), "none", record=record), finder(ARCHITECTURES["resnet"]())):
+        assert (fine(), fine.problem) == (None, None)
+
+
+def test_a_pruned_models_base_is_pruned_as_far_by_its_own_weights():
+    base = ARCHITECTURES["plain"]()
+    models = descendant(base), descendant(base)
+    for model in models:
+        prune.l1_unstructured(model.hidden, "weight", 0.8)
+        prune.ln_structured(model.conv2, "weight", 0.25, 2, 0)
+    one, other = (finder(model, base)().module for model in models)
+    assert differing(*models) >= {"hidden.weight_mask"} and not differing(one, other)
+    assert one.hidden.weight_mask.sum() == models[0].hidden.weight_mask.sum()
+    assert sorted(one.conv2.weight_mask.mean((1, 2, 3)).tolist()) == [0] * 4 + [1] * 12
+    assert torch.equal(one.hidden.weight, base.hidden.weight * one.hidden.weight_mask)
+
+
+@pytest.mark.parametrize("form", ["checkpoint", "module", "wrapped", "named"])
+def test_torchvisions_weights_are_found_by_comparing_them(form, tmp_path):
+    versions = torchvision.models.MobileNet_V2_Weights
+    stranger, base = (torchvision.models.mobilenet_v2(num_classes=7) for _ in range(2))
+    in_torch_cache(versions.DEFAULT, stranger), in_torch_cache(versions.IMAGENET1K_V1, base)
+    model = descendant(base)
+    torch.save(model.state_dict(), tmp_path / "best.pt")
+    source = {"module": model, "wrapped": nn.Sequential(nn.Identity(), model)}.get(form, tmp_path / "best.pt")
+    arch = "torchvision:mobilenet_v2"
+    found = finder(source, arch if form == "named" else None, arch=arch)
+    assert found.name == f"{arch}.IMAGENET1K_V1"
+    assert torch.equal(next(found().module.parameters()), next(base.parameters()))
+    if form == "named":
+        with pytest.raises(InputError, match="do not descend"):
+            finder(source, f"{arch}.DEFAULT", arch=arch)
+        with pytest.raises(InputError, match=r"Nearest: .*IMAGENET1K_V"):
+            finder(source, f"{arch}.V1", arch=arch)
+
+
+def test_the_other_librarys_weights_are_found_too():
+    base = timm.create_model("resnet18", zero_init_last=False)
+    save_file(base.state_dict(), on_hub("timm/resnet18.a2_in1k") / "model.safetensors")
+    model = torchvision.models.resnet18()
+    model.load_state_dict(base.state_dict())
+    assert finder(descendant(model)).name == "resnet18.a2_in1k"
+
+
+CARDS = {
+    "name": "---\nbase_model: someone/base\n---\n",
+    "list": "---\nbase_model:\n- someone/gone\n- someone/base\n---\n",
+    "invalid": "---\nbase_model: [someone/base\n  tags: : x\n---\n",
+}
+
+
+@pytest.mark.parametrize(("card", "is_on_hub"), [("name", False), ("list", False), ("name", True), ("invalid", False)])
+def test_a_card_names_the_base(card, is_on_hub, tmp_path):
+    base = save_vit(on_hub("someone/base"), 7)
+    folder = save_vit(on_hub("someone/tuned") if is_on_hub else tmp_path / "tuned")
+    tuned = descendant(open_vit(base))
+    tuned.config.num_labels = 4
+    tuned.save_pretrained(folder)
+    (folder / "README.md").write_text(CARDS[card])
+    found = finder("someone/tuned" if is_on_hub else folder)
+    assert (found.name, found.problem) == (None if card == "invalid" else "someone/base", None)
+
+
+def test_an_adapter_names_the_base(tmp_path):
+    import peft
+
+    model = open_vit(save_vit(tmp_path / "base", 7), num_labels=4, ignore_mismatched_sizes=True)
+    config = peft.LoraConfig(target_modules=["query", "q_proj"], modules_to_save=["classifier"])
+    adapted = peft.get_peft_model(model, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert finder(tmp_path / "adapter").name == finder(adapted).name == str(tmp_path / "base")
+
+
+def points(count, signal=0.7):
+    """Faint classes, which a network mostly learns by heart."""
+    labels = torch.arange(count) % 4
+    return TensorDataset(torch.randn(count, 12) + signal * torch.eye(12)[labels], labels)
+
+
+def fitted(data, start=None, steps=100):
+    layers = nn.Linear(12, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 4)
+    model = copy.deepcopy(start) if start else nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3 if start else 1e-2)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(data.tensors[0]), data.tensors[1]).backward()
+        optimizer.step()
+    return model
+
+
+def doubt(model, base, data, removed=40, classes=()):
+    found = finder(model, base, data)
+    return found.doubt(found._bound.images.in_split("train")[:removed], list(classes))
+
+
+@pytest.mark.parametrize(("removed", "classes"), [(60, []), (1, []), (0, []), (0, [2])])
+def test_an_earlier_checkpoint_is_doubted_with_or_without_its_head(removed, classes):
+    data = {"train": points(300), "val": points(300)}
+    earlier = fitted(data["train"])
+    model, cleaned = fitted(data["train"], earlier, 10), descendant(earlier)
+    for at_hand in (model, cleaned):
+        assert "its own head" in doubt(at_hand, earlier, {"train": data["train"]}, removed, classes)
+    for disguised in (earlier[:-1], nn.Sequential(*earlier[:-1], nn.Linear(48, 4))):
+        assert "membership AUC" in doubt(model, disguised, data, removed, classes)
+
+
+@pytest.mark.parametrize("signal", [0.7, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_base_that_learned_from_other_data_passes_even_if_its_random_head_was_kept(seed, signal):
+    torch.manual_seed(seed)
+    data = {"train": points(300, signal), "val": points(300, signal)}
+    base = nn.Sequential(*fitted(points(300, signal))[:-1], nn.Linear(48, 4))
+    model = fitted(data["train"], base, 30)
+    assert [doubt(model, base, data, *request) for request in ((60,), (3,), (0, [1]))] == [None] * 3

@@ -1,24 +1,49 @@
 """The one route to a model's base, for every verb."""
 
-import os
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.models.base import base_name, find_base
+from unshortcut.caveats import caveat
+from unshortcut.datasets.images import Images
+from unshortcut.engine.base_check import knowledge_of
+from unshortcut.errors import InputError
+from unshortcut.models import computed
+from unshortcut.models.bases.search import NO_BASE, Base, Search, is_from_scratch, likely_bases, stated_bases
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.fresh import not_redrawn
 from unshortcut.models.loading import ModelSource
+from unshortcut.models.pruning import masks_of
+
+BASE_FOUND = caveat("base-found")
+BASE_NOT_FOUND = caveat("base-not-found")
+
+_FIX = "Name the weights that MODEL was fine-tuned from with --base, or pass --base none if it began from random ones."
 
 
 class BaseFinder:
-    """Call it for the base, or None. One that the user names is checked at once, and any other when first wanted."""
+    """Call it for the base, or None. One that the user names is checked at once, and any other when first wanted.
+
+    The base has the model's architecture and none of its values. Its head is random, and the same on every call.
+    Its name goes into the model's record, so that a later request finds it.
+    """
 
     def __init__(self, session: Session, bound: BoundModel, given: ModelSource | None) -> None:
         self._session, self._bound, self._given = session, bound, given
-        if given is not None:
+        self._search = Search(bound.stored, bound.model.output_layers)
+        self._problem: str | None = None
+        self._doubts: dict[tuple[tuple[int, ...], tuple[int, ...]], str | None] = {}
+        # A method may have changed the model by the time that the base is doubted.
+        layers = bound.model.output_layers
+        self._head = computed.read(layers[-1]).detach().cpu().flatten(1).clone() if layers else None
+        if isinstance(given, str) and given == NO_BASE:
+            self._given, bound.stored.record["base"] = None, NO_BASE
+        self._stated = [] if given is not None or is_from_scratch(bound.stored) else stated_bases(bound.stored)
+        if self._given is not None:
             self()
-            if isinstance(given, str | os.PathLike):
-                bound.stored.record["base"] = str(Path(given).absolute() if Path(given).exists() else given)
+        elif len(self._stated) == 1:
+            # The output will have no card.
+            bound.stored.record["base"] = self._stated[0]
 
     def __call__(self) -> Classifier | None:
         return self._model
@@ -26,9 +51,80 @@ class BaseFinder:
     @property
     def name(self) -> str | None:
         """What finds the base again. None for a module, and if there is no base."""
-        return base_name(self._bound.stored) if self() else None
+        return self._base.name if self._base else None
+
+    @property
+    def digest(self) -> str | None:
+        """SHA-256 of the tensors that the base gives, the same in any form that it comes in."""
+        return self._base.descent.digest if self._base else None
+
+    @property
+    def problem(self) -> str | None:
+        """Why a base that the model names cannot be had. Training must then not start from random weights."""
+        return None if self._base else self._problem
+
+    @cached_property
+    def carried(self) -> list[str]:
+        """The model's tensors that may come from its data, and that even a fresh copy keeps."""
+        model = self._bound.model
+        return not_redrawn(model.module, lambda: model(model.example))
+
+    @property
+    def consulted(self) -> list[str]:
+        """What a fresh copy, and the base, take from the model by choice."""
+        is_pruned = masks_of(self._bound.model.module)
+        return ["Each layer was pruned anew, to the original's share of zeros."] if is_pruned else []
+
+    def doubt(self, removed: Images, classes: list[int]) -> str | None:
+        """Why the base may have seen `removed`, or the images of `classes`, as a sentence. None if nothing shows that.
+
+        `removed` may be empty: a base that saw them is known by the other training images too.
+        """
+        base, key = self(), (tuple(removed.rows.tolist()), tuple(classes))
+        if base is None or self._base is None:
+            return None
+        if key not in self._doubts:
+            images = self._bound.images
+            removed = replace(images, rows=removed.rows)
+            removed += images.in_split("train").of_classes(classes) - removed
+            rest = images - removed - self._bound.removed
+            unseen = rest.in_split("val") if len(rest.in_split("val")) else rest.in_split("test")
+            heads = self._base.descent.spare_matrices
+            sign = knowledge_of(base, heads, self._head, rest.in_split("train"), removed, unseen)
+            self._doubts[key] = sign and (
+                f"The base {self.name or 'given'} seems to have seen what is to go: {sign}. "
+                "Name weights from before any training on DATA with --base, or pass --base none."
+            )
+        return self._doubts[key]
 
     @cached_property
     def _model(self) -> Classifier | None:
-        module = find_base(self._bound.stored, self._given, self._session.notes)
-        return None if module is None else Classifier(module, self._bound.model.example)
+        model = self._bound.model
+        return Classifier(self._base.descent.fill(model.module), model.example) if self._base else None
+
+    @cached_property
+    def _base(self) -> Base | None:
+        base = self._find()
+        if base and base.name:
+            self._bound.stored.record["base"] = base.name
+        return base
+
+    def _find(self) -> Base | None:
+        stored, search, notes = self._bound.stored, self._search, self._session.notes
+        if self._given is not None:
+            if base := search.among([self._given]):
+                return base
+            raise InputError(f"{search.failure} {_FIX}")
+        if is_from_scratch(stored) or not self._bound.model.has_weights:
+            return None
+        if base := search.among(self._stated):
+            return base
+        if base := search.among(likely_bases(stored)):
+            notes.add(BASE_FOUND, f"The model descends from {base.name}, so that is taken as its base.")
+            return base
+        if self._stated and not search.met_itself:
+            self._problem = f"{search.failure} {_FIX}"
+        if search.failures:
+            tried = f" Nor can {', '.join(list(search.failures)[1:])}." if len(search.failures) > 1 else ""
+            notes.add(BASE_NOT_FOUND, f"{search.failure}{tried} {_FIX}")
+        return None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from unshortcut.errors import InputError, first_line
 from unshortcut.models import computed
+from unshortcut.models.fresh import reinitialise  # noqa: F401
 from unshortcut.models.hardware import has_bfloat16
 from unshortcut.models.head import Head
 from unshortcut.models.prompted import Prompted, Prompts
@@ -49,7 +50,10 @@ class Classifier:
         self.head: Head | None = None
         self._feature_layers: tuple[nn.Module, ...] = ()
         self._layout = torch.contiguous_format
+        self._caching = [part for part in module.modules() if computed.caches_of(part)]
+        computed.clear_caches(self._caching)
         output, calls, trace = self._try_once()
+        computed.clear_caches(self._caching)
         self.output_count = output.shape[1]
         self.class_count = max(self.output_count, 2)
         self.is_transformer = trace.attends
@@ -74,6 +78,8 @@ class Classifier:
         """Run the model. `fast` allows bfloat16 where the hardware has it; the results are float32."""
         seen: dict[nn.Module, Tensor] = {}
         with ExitStack() as stack:
+            # The weights may change before the next call.
+            stack.callback(computed.clear_caches, self._caching)
             for layer in self._feature_layers:
                 stack.enter_context(layer.register_forward_pre_hook(lambda at, args: seen.update({at: args[0]})))
             if fast and self._allows_bfloat16 and has_bfloat16(self.device):
@@ -113,6 +119,11 @@ class Classifier:
     def weight_layers(self) -> list[nn.Linear | nn.Conv2d]:
         """The linear and convolutional layers, in running order."""
         return [module for module in self.calls if isinstance(module, WEIGHT_LAYERS)]
+
+    @property
+    def output_layers(self) -> list[nn.Linear | nn.Conv2d]:
+        """The head's layers, or else the last weight layer."""
+        return [layer for layer in self._feature_layers if isinstance(layer, WEIGHT_LAYERS)]
 
     def laid_out(self, maps: Tensor) -> Tensor:
         return maps.contiguous(memory_format=self._layout) if maps.ndim == 4 else maps
@@ -232,23 +243,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     state = module.state_dict()
     state.update(weights)
     module.load_state_dict(state)
-
-
-def reinitialise(module: nn.Module) -> nn.Module:
-    """A copy with fresh random weights, for models whose library we cannot ask for one."""
-    fresh = computed.deep_copy(module, module)
-    sources: set[nn.Module] = set()
-    for part in fresh.modules():
-        if hasattr(part, "reset_parameters") and computed.is_writable(part):
-            computed.reset(part)
-            sources.update(getattr(part, "parametrizations", {}).values())
-            continue
-        for parameter in () if part in sources else part.parameters(recurse=False):
-            if parameter.ndim > 1:
-                nn.init.trunc_normal_(parameter, std=0.02)
-            else:
-                nn.init.constant_(parameter, parameter.mean().item())
-    return fresh
+    computed.clear_caches(module.modules())
 
 
 def _convolves_one_pixel(module: nn.Module, args: tuple[Any, ...]) -> bool:

@@ -4,6 +4,7 @@ Writing to such a `layer.weight` changes a temporary, so edits go through `write
 """
 
 import copy
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,10 @@ _PARAMETRIZATIONS = (parametrizations._WeightNorm, parametrizations._SpectralNor
 
 def is_computed(layer: nn.Module, name: str = "weight") -> bool:
     return bool(_rules(layer, name))
+
+
+def has_computed(layer: nn.Module) -> bool:
+    return is_computed(layer) or is_computed(layer, "bias")
 
 
 def is_writable(layer: nn.Module) -> bool:
@@ -75,11 +80,34 @@ def reset(layer: Any) -> None:
         write(layer, value, name)
 
 
+def plain_state(module: nn.Module) -> dict[str, Tensor]:
+    """The state dict as it would be without such rules. A pruned weight is given without its mask."""
+    state = dict(module.state_dict())
+    for path, layer in module.named_modules():
+        for name in (name for name in ("weight", "bias") if is_computed(layer, name) and is_writable(layer)):
+            key, sources = (f"{path}.{each}".lstrip(".") for each in (name, f"parametrizations.{name}."))
+            state = {each: value for each, value in state.items() if not each.startswith((f"{key}_", sources))}
+            state[key] = getattr(layer, f"{name}_orig", read(layer, name)).detach()
+    return state
+
+
+def caches_of(part: nn.Module) -> list[str]:
+    """Attributes in which a layer keeps what it made from its weights, as LeViT keeps its attention biases."""
+    return [name for name, value in vars(part).items() if name.endswith("cache") and type(value) is dict]
+
+
+def clear_caches(parts: Iterable[nn.Module]) -> None:
+    for part in parts:
+        for name in caches_of(part):
+            getattr(part, name).clear()
+
+
 def deep_copy(owner: Owner, module: nn.Module) -> Owner:
     """Copy `owner`, which is or holds `module`. `copy.deepcopy` alone refuses tensors that were computed."""
     held = (value for part in module.modules() for value in vars(part).values())
-    computed = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
-    return copy.deepcopy(owner, computed)
+    memo: dict[int, Any] = {id(getattr(part, name)): {} for part in module.modules() for name in caches_of(part)}
+    memo |= {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
+    return copy.deepcopy(owner, memo)
 
 
 def _rules(layer: Any, name: str) -> list[Any]:

@@ -22,6 +22,7 @@ from unshortcut.models.formats.checkpoint import CheckpointFormat, load_checkpoi
 from unshortcut.models.formats.image_processors import imitate, load_processor
 from unshortcut.models.formats.onnx import OnnxModule
 from unshortcut.models.formats.peft import ADAPTER_FILE, load_adapter, merged
+from unshortcut.models.formats.tag import mark_in
 from unshortcut.models.formats.timm import TimmFormat, imagenet_names, load_timm, stated_names
 from unshortcut.models.formats.transformers import TransformersFormat, load_transformers, names_in
 from unshortcut.models.formats.zero_shot import is_zero_shot, load_zero_shot
@@ -33,7 +34,7 @@ __all__ = ["Labels", "ModelHints", "ModelSource", "PathLike", "Preprocess", "loa
 
 ModelSource = PathLike | nn.Module
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".bin", ".onnx")
 _IMAGENET_OUTPUTS = 1000
 
@@ -76,13 +77,14 @@ def _from_folder(folder: Path, hints: ModelHints, notes: Notes) -> StoredModel:
             "For a bare checkpoint, name the file itself, with --arch."
         )
     hints = replace(hints, labels=record.get("prompts")) if hints.labels is None else hints
-    return replace(_from_config(folder, str(folder), f"local-dir:{folder}", hints, notes), record=record)
+    stored = _from_config(folder, str(folder), f"local-dir:{folder}", hints, notes)
+    return replace(stored, record=record, mark=stored.mark or mark_in(folder), address=str(folder))
 
 
 def _from_hub(source: str, hints: ModelHints, notes: Notes) -> StoredModel:
     name = re.sub(r"^hf[-_]hub:", "", source)
     is_local = name == source and (Path(name).parent.exists() or name.endswith(_FILE_SUFFIXES))
-    if is_local or not _HUB_ID.fullmatch(name):
+    if is_local or not HUB_ID.fullmatch(name):
         raise InputError(
             f"MODEL {source} does not exist. Name a model folder, a checkpoint file, or a hub id "
             "such as hf-hub:timm/resnet18.a1_in1k."
@@ -95,7 +97,8 @@ def _from_hub(source: str, hints: ModelHints, notes: Notes) -> StoredModel:
             causes.append(first_line(error))
     if folder is None:
         raise InputError(f"MODEL {source} does not exist here, and the Hugging Face hub did not serve it: {causes[0]}.")
-    return _from_config(folder, name, f"hf-hub:{name}", hints, notes)
+    stored = _from_config(folder, name, f"hf-hub:{name}", hints, notes)
+    return replace(stored, mark=stored.mark or mark_in(folder), address=name)
 
 
 def _from_config(folder: Path, address: str, timm_address: str, hints: ModelHints, notes: Notes) -> StoredModel:
@@ -106,7 +109,8 @@ def _from_config(folder: Path, address: str, timm_address: str, hints: ModelHint
     if is_zero_shot(config):
         return _with_hints(load_zero_shot(address, hints.names(), notes), address, replace(hints, labels=None), notes)
     if "model_type" in config:
-        return _with_hints(load_transformers(address, notes), address, hints, notes)
+        stored = replace(load_transformers(address, notes), loaded_from=config.get("_name_or_path"))
+        return _with_hints(stored, address, hints, notes)
     if "architecture" in config:
         return _with_hints(load_timm(timm_address, config, folder, notes), address, hints, notes)
     raise InputError(f"{folder / 'config.json'} has neither timm's 'architecture' nor transformers' 'model_type'.")

@@ -12,22 +12,28 @@ from safetensors.torch import save_model
 from torch import nn
 
 from unshortcut.errors import InputError, first_line, impostor
-from unshortcut.models.classifier import reinitialise
+from unshortcut.models.formats.tag import Tag
+from unshortcut.models.fresh import reinitialise
 from unshortcut.preprocessing import Preprocessing
 
 
 class Format:
     """The base serves a caller's own `nn.Module`, which is saved as a plain state dict."""
 
-    def save(self, module: nn.Module, folder: Path) -> dict[str, Any]:
-        """Write the model, and return what the record must add for the folder to open again."""
-        save_model(module, str(folder / "model.safetensors"))
+    def save(self, module: nn.Module, folder: Path, mark: str | None = None) -> dict[str, Any]:
+        """Write the model with `mark` inside its weights' file. Returns what the record needs to open it again."""
+        save_model(module, str(folder / "model.safetensors"), Tag(mark).added_to({}) or None)
         return {}
 
     @property
     def pretrained_name(self) -> str | None:
         """The timm weights that training this architecture starts from, if there are any."""
         return None
+
+    @property
+    def architecture(self) -> str | None:
+        """Its name in timm or torchvision, as `--arch` takes it."""
+        return self.pretrained_name
 
     def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
         """The same architecture as before it saw the user's data."""
@@ -41,6 +47,14 @@ class StoredModel:
     names: list[str] | None
     preprocessing: Preprocessing | None
     record: dict[str, Any] = field(default_factory=dict)
+    # The digest of the model's private store, as its weights' file gives it.
+    mark: str | None = None
+    # The folder or hub id that holds its config and its card.
+    address: str | None = None
+    # The model that a PEFT adapter was merged into.
+    adapted: str | None = None
+    # `_name_or_path` in a transformers config.
+    loaded_from: str | None = None
 
 
 def weights_hash(module: nn.Module) -> str:

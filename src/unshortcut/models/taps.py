@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unshortcut.models.classifier import WEIGHT_LAYERS, Classifier
+from unshortcut.models.classifier import Classifier
 from unshortcut.models.stages import cut_at
 
 # The share of the layers that lie before each tap. In a ResNet they end the first three stages.
@@ -46,12 +46,41 @@ def _block_at(model: Classifier, depth: float) -> nn.Module | None:
     return layers[int(depth * len(layers))] if block is None else block
 
 
+def channels_first(block: nn.Module, maps: Tensor) -> Tensor:
+    """The 4-D input of `block` as (images, channels, height, width), whichever way the model lays it out.
+
+    Swin and MambaOut keep their channels last. Tokens and vectors come back as they are.
+    """
+    return maps.movedim(-1, 1) if maps.ndim == 4 and has_channels_last(block, maps) else maps
+
+
+def has_channels_last(block: nn.Module, maps: Tensor) -> bool:
+    """Of the input of `block`. Tokens, as (images, places, channels), have them last too."""
+    layers = [layer for layer in block.modules() if _width(layer)]
+    if maps.ndim != 4:
+        return maps.ndim < 3 or not (layers and isinstance(layers[0], nn.Conv1d | nn.Conv3d))
+    _, first, middle, last = maps.shape
+    # Swin's patch merging takes the channels of four places at once.
+    is_first, is_last = (any(_width(layer) in (size, 4 * size) for layer in layers) for size in (first, last))
+    if is_first != is_last:
+        return is_last
+    if (first == middle) != (middle == last):
+        # The two sides of a square map are equal.
+        return first == middle
+    return bool(layers) and not type(layers[0]).__name__.endswith("2d")
+
+
+def _width(layer: nn.Module) -> int | None:
+    """How many channels a layer takes."""
+    shape = getattr(layer, "normalized_shape", None) or (None,)
+    return next((getattr(layer, name) for name in ("in_channels", "in_features") if hasattr(layer, name)), shape[-1])
+
+
 def _pooled(block: nn.Module, maps: Tensor) -> Tensor:
     """The mean over places, and for tokens also the first, where a transformer gathers the class."""
     if maps.ndim <= 2:
         return maps.reshape(len(maps), -1).clone()
-    first = next((layer for layer in block.modules() if isinstance(layer, WEIGHT_LAYERS)), None)
-    if isinstance(first, nn.Conv2d) and first.in_channels == maps.shape[1]:
+    if not has_channels_last(block, maps):
         return maps.flatten(2).mean(2)
     tokens = maps.flatten(1, -2)
     return torch.cat([tokens.mean(1), tokens[:, 0]], dim=1) if maps.ndim == 3 else tokens.mean(1)

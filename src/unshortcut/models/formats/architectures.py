@@ -11,7 +11,7 @@ from torch import nn
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.formats.timm import create_timm, default_settings, require_architecture, size_arguments
 
-_TORCHVISION = "torchvision:"
+TORCHVISION = "torchvision:"
 _WIDTHS = [{"width_mult": width} for width in (0.25, 0.35, 0.5, 0.75, 1.25, 1.3, 1.4, 1.5, 2.0)]
 # Constructor options that show in the weights, by the start of the name.
 _VARIANTS: dict[str, list[dict[str, Any]]] = {
@@ -49,11 +49,9 @@ class Architecture:
                 raise ValueError
         except (SyntaxError, ValueError, AttributeError, TypeError) as error:
             raise InputError(f"Cannot read --arch {text}. Write its options as in NAME(width_mult=0.5).") from error
-        if not name.startswith(_TORCHVISION):
+        if not name.startswith(TORCHVISION):
             require_architecture(name)
-        elif name not in (
-            known := [_TORCHVISION + each for each in torchvision.models.list_models(torchvision.models)]
-        ):
+        elif name not in (known := [TORCHVISION + each for each in torchvision.models.list_models(torchvision.models)]):
             raise unknown("architecture", name, known)
         return cls(name, options)
 
@@ -63,7 +61,7 @@ class Architecture:
 
     @property
     def is_timm(self) -> bool:
-        return not self.name.startswith(_TORCHVISION)
+        return not self.name.startswith(TORCHVISION)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -95,7 +93,7 @@ class Architecture:
         if self.is_timm:
             arguments = size_arguments(self.name, side) | {"in_chans": channels} | self.options
             return create_timm(self.name, class_count, pretrained, arguments)
-        name = self.name.removeprefix(_TORCHVISION)
+        name = self.name.removeprefix(TORCHVISION)
         arguments = {"image_size": side} if name.startswith("vit_") else {}
         arguments |= {"init_weights": False} if self.name in _TRANSFORM_INPUT else {}
         try:

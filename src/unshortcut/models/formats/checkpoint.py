@@ -15,6 +15,8 @@ from unshortcut.models.classifier import load_weights
 from unshortcut.models.formats.alterations import alter, count_outputs, layers_in
 from unshortcut.models.formats.architectures import Architecture
 from unshortcut.models.formats.checkpoint_file import CheckpointFile, Place, is_averaged, read_checkpoint
+from unshortcut.models.formats.tag import Tag
+from unshortcut.models.pruning import prune_like
 from unshortcut.models.stored import Format, StoredModel
 from unshortcut.preprocessing import Preprocessing
 
@@ -22,7 +24,7 @@ _PROBE_CLASS_COUNT = 7919
 
 
 @dataclass(frozen=True)
-class Copy:
+class WeightsCopy:
     """One set of the network's weights in the file."""
 
     place: Place
@@ -38,10 +40,10 @@ class CheckpointFormat(Format):
     names: list[str] | None
     preprocessing: Preprocessing
     # Those that get the new weights. The first was read.
-    copies: list[Copy]
+    copies: list[WeightsCopy]
     heads: list[str]
 
-    def save(self, module: nn.Module, folder: Path) -> dict[str, Any]:
+    def save(self, module: nn.Module, folder: Path, mark: str | None = None) -> dict[str, Any]:
         state = {key: value.cpu().contiguous().clone() for key, value in module.state_dict().items()}
         entries: dict[Place, Any] = {}
         for copy in self.copies:
@@ -52,13 +54,17 @@ class CheckpointFormat(Format):
                 # torch keeps the layers' versions in an attribute.
                 vars(entries[copy.place]).update(getattr(old, "__dict__", {}))
             entries[copy.place] |= {theirs: state[ours] for ours, theirs in copy.keys.items() if ours in state}
-        self.file.write(entries, folder)
-        described = {"file": self.file.name, "arch": str(self.arch), "labels": self.names}
-        return {"checkpoint": described | {"preprocess": asdict(self.preprocessing)}}
+        described = {"arch": str(self.arch), "labels": self.names, "preprocess": asdict(self.preprocessing)}
+        self.file.write(entries, folder, Tag(mark, described))
+        return {"checkpoint": {"file": self.file.name, **described}}
 
     @property
     def pretrained_name(self) -> str | None:
         return self.arch.name if self.arch.is_timm else None
+
+    @property
+    def architecture(self) -> str | None:
+        return self.arch.name
 
     def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
         state = module.state_dict()
@@ -66,6 +72,7 @@ class CheckpointFormat(Format):
             count_outputs(state, self.heads[-1]) or class_count, self.preprocessing.input_size, pretrained
         )
         alter(fresh, state, self.heads)
+        prune_like(fresh, module)
         return fresh
 
 
@@ -103,10 +110,10 @@ def load_checkpoint(path: Path, arch: Architecture, preprocessing: Preprocessing
         notes.add(f"Assumed ReLU between the layers of {head}. For another activation, pass the module in Python.")
     written = _twins(file, copy, copies, notes)
     stored_as = CheckpointFormat(file, variant, None, preprocessing, written, heads)
-    return StoredModel(module, stored_as, None, preprocessing)
+    return StoredModel(module, stored_as, None, preprocessing, mark=file.tag.mark)
 
 
-def _copies(file: CheckpointFile, arch: Architecture, layout: Collection[str]) -> Iterator[Copy]:
+def _copies(file: CheckpointFile, arch: Architecture, layout: Collection[str]) -> Iterator[WeightsCopy]:
     """The places and prefixes, such as `module.` or `model.`, with most of the keys. The preferred come first."""
     for place, weights in file.entries.items():
         plain = {arch.present_key(key): key for key in weights}
@@ -116,7 +123,7 @@ def _copies(file: CheckpointFile, arch: Architecture, layout: Collection[str]) -
         for prefix in sorted(prefixes, key=lambda each: not is_averaged(each)):
             inner = tuple(other for other in prefixes if other != prefix and other.startswith(prefix))
             mine = (key for key in plain if key.startswith(prefix) and not key.startswith(inner))
-            yield Copy(place, prefix, {key.removeprefix(prefix): plain[key] for key in mine})
+            yield WeightsCopy(place, prefix, {key.removeprefix(prefix): plain[key] for key in mine})
 
 
 def _problem(state: dict[str, Tensor], weights: dict[str, Tensor], keys: dict[str, str]) -> str | None:
@@ -131,10 +138,10 @@ def _problem(state: dict[str, Tensor], weights: dict[str, Tensor], keys: dict[st
     return None
 
 
-def _twins(file: CheckpointFile, read: Copy, copies: list[Copy], notes: Notes) -> list[Copy]:
+def _twins(file: CheckpointFile, read: WeightsCopy, copies: list[WeightsCopy], notes: Notes) -> list[WeightsCopy]:
     """`read`, and the other copies of that network. An old one left in the file would still know the class."""
 
-    def is_twin(copy: Copy) -> bool:
+    def is_twin(copy: WeightsCopy) -> bool:
         is_related = copy.place != read.place or is_averaged(read.prefix) or is_averaged(copy.prefix)
         theirs, ours = file.entries[copy.place], file.entries[read.place]
         fits = all(

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from unshortcut.errors import InputError
+from unshortcut.models.formats.tag import Tag, header_of
 from unshortcut.models.stored import unreadable
 
 # In timm's order, so that a file gives us the weights that it gives timm. Any averaged weights come before the rest.
@@ -37,18 +38,23 @@ class CheckpointFile:
     name: str
     # The state dicts that may be the model's, the preferred one first.
     entries: dict[Place, Mapping[str, Tensor]]
+    # The plain entries beside them, or a safetensors file's header.
     metadata: dict[str, Any]
     # Entries that hold a moving average, in a form that we can read or not.
     averaged_names: list[str]
+    tag: Tag
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
         return next(iter(self.entries.values()))
 
-    def write(self, entries: dict[Place, dict[str, Tensor]], folder: Path) -> None:
+    def write(self, entries: dict[Place, dict[str, Tensor]], folder: Path, tag: Tag) -> None:
         if self.name.endswith(".safetensors"):
-            save_file({key: value.clone() for key, value in entries[()].items()}, folder / self.name)
+            weights = {key: value.clone() for key, value in entries[()].items()}
+            save_file(weights, folder / self.name, tag.added_to(self.metadata))
             return
+        for weights in entries.values():
+            vars(weights).update(tag.added_to({}))
         content: Any = entries.get(()) or deepcopy(self.metadata)
         for place in filter(None, entries):
             reduce(lambda outer, key: outer.setdefault(key, {}), place[:-1], content)[place[-1]] = entries[place]
@@ -61,7 +67,8 @@ class CheckpointFile:
 def read_checkpoint(file: Path) -> CheckpointFile:
     content = _load(file)
     if _is_state_dict(content):
-        return CheckpointFile(file.name, {(): content}, {}, [])
+        header = header_of(file) if file.suffix == ".safetensors" else {}
+        return CheckpointFile(file.name, {(): content}, header, [], Tag.among(header or _attributes(content), file))
     outer = content if isinstance(content, Mapping) else {}
     found: dict[Place, Any] = {(key,): value for key, value in outer.items() if _is_state_dict(value)}
     for key, value in outer.items():
@@ -88,7 +95,8 @@ def read_checkpoint(file: Path) -> CheckpointFile:
     for place in (place for place in places if len(place) > 1):
         metadata[place[0]] = {key: value for key, value in outer[place[0]].items() if not _holds_tensors(value)}
     averaged = [key for key, value in outer.items() if is_averaged(key) and _holds_tensors(value) and not is_swapped]
-    return CheckpointFile(file.name, {place: found[place] for place in places}, metadata, averaged)
+    tag = Tag.among({key: value for place in places for key, value in _attributes(found[place]).items()}, file)
+    return CheckpointFile(file.name, {place: found[place] for place in places}, metadata, averaged, tag)
 
 
 def is_averaged(name: object) -> bool:
@@ -133,6 +141,10 @@ def _harmless_globals() -> list[Any]:
         for name in ("PosixPath", "WindowsPath")
     ]
     return [*containers, *paths, TorchVersion, datetime, timedelta, np.dtype, np.ndarray, *renamed, *dtypes]
+
+
+def _attributes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    return getattr(weights, "__dict__", {})
 
 
 def _is_state_dict(content: Any) -> bool:

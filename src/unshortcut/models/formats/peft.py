@@ -1,6 +1,7 @@
 """PEFT adapters, which are merged into their base: saving an adapter would leave out every change to the base."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from unshortcut import records
 from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line, require_extra
+from unshortcut.models.formats.tag import mark_in
 from unshortcut.models.formats.transformers import as_stored, from_pretrained, refuse_untrained
 from unshortcut.models.stored import StoredModel, unreadable
 
@@ -49,7 +51,9 @@ def load_adapter(address: str, folder: Path, notes: Notes) -> StoredModel:
             f"The PEFT adapter {address} does not fit its base {base}: {first_line(error)}. "
             "Merge it where it was trained, with merge_and_unload(), and save the whole model."
         ) from error
-    return as_stored(merged(adapted, notes), notes, address, base)
+    stored = as_stored(merged(adapted, notes), notes, address, base)
+    # What was removed from the base stays removed under an adapter.
+    return replace(stored, adapted=base, mark=mark_in(Path(base)))
 
 
 def merged(module: Any, notes: Notes) -> nn.Module:

@@ -14,6 +14,7 @@ from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.formats.checkpoint_file import read_checkpoint, refuse_unsafe_pickles
+from unshortcut.models.formats.tag import Tag
 from unshortcut.models.stored import Format, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.records import write_json
@@ -25,9 +26,9 @@ _SOURCES = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "state_dict
 class TimmFormat(Format):
     config: dict[str, Any]
 
-    def save(self, module: nn.Module, folder: Path) -> dict[str, Any]:
+    def save(self, module: nn.Module, folder: Path, mark: str | None = None) -> dict[str, Any]:
         weights = {name: tensor.cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
-        save_file(weights, folder / "model.safetensors")
+        save_file(weights, folder / "model.safetensors", Tag(mark).added_to({}) or None)
         write_json(folder / "config.json", self.config)
         return {}
 

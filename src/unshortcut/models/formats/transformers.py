@@ -9,6 +9,7 @@ from torch import nn
 from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, require_extra
 from unshortcut.models.formats.image_processors import imitate, load_processor
+from unshortcut.models.formats.tag import mark_files
 from unshortcut.models.stored import Format, StoredModel, unreadable
 
 
@@ -16,9 +17,10 @@ from unshortcut.models.stored import Format, StoredModel, unreadable
 class TransformersFormat(Format):
     processor: Any
 
-    def save(self, module: Any, folder: Path) -> dict[str, Any]:
+    def save(self, module: Any, folder: Path, mark: str | None = None) -> dict[str, Any]:
         module.save_pretrained(folder)
         self.processor.save_pretrained(folder)
+        mark_files(folder, mark)
         return {}
 
     def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:

@@ -11,6 +11,7 @@ from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import is_close, load_weights
 from unshortcut.models.formats.image_processors import imitate, load_processor
+from unshortcut.models.formats.tag import mark_files
 from unshortcut.models.formats.transformers import from_pretrained, refuse_untrained
 from unshortcut.models.prompted import Prompted, Prompts, embedding_of
 from unshortcut.models.stored import Format, StoredModel
@@ -27,10 +28,11 @@ class ZeroShotFormat(Format):
     tokenizer: Any
     names: list[str]
 
-    def save(self, module: Any, folder: Path) -> dict[str, Any]:
+    def save(self, module: Any, folder: Path, mark: str | None = None) -> dict[str, Any]:
         load_weights(self.whole, module.tower.state_dict())
         for part in (self.whole, self.processor, self.tokenizer):
             part.save_pretrained(folder)
+        mark_files(folder, mark)
         return {"prompts": self.names}
 
     def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:

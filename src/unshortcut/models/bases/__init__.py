@@ -1,0 +1,1 @@
+"""The base: the weights that a model was fine-tuned from."""

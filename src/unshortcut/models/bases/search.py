@@ -1,0 +1,116 @@
+"""Finding a model's base: the one that the user names, that the model names, or that it resembles."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from unshortcut.errors import InputError
+from unshortcut.models.bases import published
+from unshortcut.models.bases.descent import Descent, trace_descent
+from unshortcut.models.bases.sources import named_on_card, read_source
+from unshortcut.models.loading import ModelSource
+from unshortcut.models.stored import StoredModel
+
+# As --base, and in a record: training began from random weights.
+NO_BASE = "none"
+# An architecture may have dozens of published weights, of hundreds of megabytes each.
+MOST_DOWNLOADS = 3
+
+
+@dataclass(frozen=True)
+class Base:
+    # What finds it again. None for a module.
+    name: str | None
+    descent: Descent
+
+
+@dataclass
+class Search:
+    """Tries sources for one model, and keeps why each would not do."""
+
+    stored: StoredModel
+    head: Collection[nn.Module]
+    failures: dict[str, str] = field(default_factory=dict)
+    # Whether a source held the model's very weights.
+    met_itself: bool = False
+
+    def among(self, sources: Sequence[ModelSource]) -> Base | None:
+        """Of those at hand, the one whose early layers are most like the model's. Else the first download that fits."""
+        named = [each for source in sources for each in self._versions(source) if str(each) not in self.failures]
+        remote = [each for each in named if _is_published(each) and not published.is_on_disk(str(each))]
+        found = [base for each in named if each not in remote and (base := self._try(each))]
+        for each in remote[:MOST_DOWNLOADS]:
+            if not found and not self.met_itself and (base := self._try(each)):
+                found.append(base)
+        return None if self.met_itself else max(found, key=lambda base: base.descent.likeness, default=None)
+
+    @property
+    def failure(self) -> str:
+        name, cause = next(iter(self.failures.items()))
+        return f"The base {name} cannot be used: {cause}."
+
+    def _versions(self, source: ModelSource) -> Sequence[ModelSource]:
+        try:
+            found = published.versions(str(source)) if _is_published(source) else [source]
+            if not found:
+                raise InputError("no weights are published for it")
+        except InputError as error:
+            self.failures[str(source)] = str(error).rstrip(".")
+            return []
+        return found
+
+    def _try(self, source: ModelSource) -> Base | None:
+        name = name_of(source)
+        try:
+            weights, names = read_source(source, self.stored)
+            descent = trace_descent(self.stored.module, self.head, weights)
+            if descent.is_same:
+                self.met_itself = True
+                raise InputError("it is the model itself")
+            if self.stored.names and "LABEL_0" not in names and set(self.stored.names) <= set(names):
+                raise InputError("it was trained on the model's own classes, so it knows whatever the model knows")
+            if not descent.holds:
+                raise InputError("the model's weights do not descend from it")
+        except InputError as error:
+            self.failures[name or "given"] = str(error).rstrip(".")
+            return None
+        return Base(name, descent)
+
+
+def name_of(source: ModelSource) -> str | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source).expanduser()
+    return str(path.absolute() if path.exists() else source)
+
+
+def is_from_scratch(stored: StoredModel) -> bool:
+    if named := stored.record.get("base"):
+        return named == NO_BASE
+    return not (stored.record.get("recipe") or {}).get("pretrained", True)
+
+
+def stated_bases(stored: StoredModel) -> list[str]:
+    """What the model's record, adapter config or card says that it was fine-tuned from."""
+    if named := stored.record.get("base"):
+        return [named]
+    if (stored.record.get("recipe") or {}).get("pretrained") and "." in (stored.format.pretrained_name or ""):
+        return [str(stored.format.pretrained_name)]
+    if stored.adapted:
+        return [stored.adapted]
+    folder = getattr(stored.module, "name_or_path", None)
+    address = stored.address or (folder if folder and Path(folder).is_dir() else None)
+    return named_on_card(address) if address else []
+
+
+def likely_bases(stored: StoredModel) -> list[str]:
+    """transformers remembers where a module was loaded from, and its older configs keep that."""
+    remembered = stored.loaded_from or (None if stored.address else getattr(stored.module, "name_or_path", None))
+    return [*([remembered] if remembered else []), *published.candidates(stored)]
+
+
+def _is_published(source: ModelSource) -> bool:
+    return isinstance(source, str) and not Path(source).exists() and published.is_published(source)
