@@ -25,6 +25,8 @@ WITH_ATTRIBUTE = TensorDataset(TRAIN.tensors[0].masked_fill(CORNER, 5), TRAIN.te
 FORGETTING = [name for name, each in METHODS.items() if "forget" in each.jobs and "ledger" not in each.needs]
 SHORT = {"steps": 2, "trials": 1, "epochs": 1, "fits": 2, "candidates": "dfr,leace", "anchor_steps": 1}
 SHORT |= {"rounds": 1}
+# The searches over these have tests of their own, and make up most of those methods' time.
+SHORT |= {"penalty": 0.01, "caution": 1, "damping": 0.1, "alpha": 2, "retain_alpha": 100, "forget_alpha": 3}
 # These drop the original's weights, so they must learn new BatchNorm statistics too.
 FROM_SCRATCH = {"retrain": {"epochs": 30}, "retrain-short": {"share": 6}, "rewind": {}}
 
@@ -37,6 +39,11 @@ def plain():
 @pytest.fixture(scope="module")
 def with_batchnorm():
     return trained(resnet, TRAIN, 30)
+
+
+@pytest.fixture(scope="module")
+def with_attention():
+    return trained(transformer, TRAIN)
 
 
 def forget(model, name, data=TRAIN, classes=0, **options):
@@ -75,11 +82,10 @@ def test_the_class_goes_and_the_others_stay(name, plain):
 
 
 @pytest.mark.parametrize("name", ["cupid", "delete"])
-def test_a_transformer_forgets_from_the_class_alone(name):
-    model = trained(transformer, TRAIN)
-    result = forget(model, name, ONLY_CLASS, lr=1e-3)
+def test_a_transformer_forgets_from_the_class_alone(name, with_attention):
+    result = forget(with_attention, name, ONLY_CLASS, lr=1e-3)
     assert result.record["retain_checked"] is False
-    assert accuracy(model, TEST, [0]) > 90 > 15 > accuracy(result.model.cpu(), TEST, [0])
+    assert accuracy(with_attention, TEST, [0]) > 90 > 15 > accuracy(result.model.cpu(), TEST, [0])
 
 
 def test_several_classes_go_at_once(plain):
@@ -128,6 +134,10 @@ def test_a_name_can_be_registered_once():
         method("cupid", "forget")(METHODS["cupid"].function)
 
 
+def kinds(result):
+    return [each["kind"] for each in result.record["caveats"]]
+
+
 def moved(before, after):
     pairs = zip(before.parameters(), after.cpu().parameters(), strict=True)
     return torch.cat([(old != new).flatten() for old, new in pairs])
@@ -156,7 +166,9 @@ def test_salun_moves_only_the_salient_share(plain):
 
 
 def test_mask_logit_only_lowers_one_bias(plain):
-    model = forget(plain, "mask-logit").model.cpu()
+    result = forget(plain, "mask-logit")
+    model = result.model.cpu()
+    assert "control-only-hides" in kinds(result)
     assert changed(plain, model) == {"out.bias"}
     assert (model.out.bias - plain.out.bias).tolist() == pytest.approx([-100, 0, 0, 0])
 
@@ -241,3 +253,14 @@ def test_cupid_names_the_images_of_each_partition_with_their_sharpness(plain):
     assert all(each["sharpness"] == pytest.approx(measured[each["file_name"]], rel=1e-3) for each in listed)
     causal, bias = ([each["sharpness"] for each in listed if each["partition"] == side] for side in ("causal", "bias"))
     assert len(causal) == details["causal_images"] == math.ceil(len(listed) / 4) and min(causal) >= max(bias)
+
+
+def test_cupid_says_when_sharpness_cannot_part_the_images(plain):
+    alike = TensorDataset(*TRAIN[[0] * 12])
+    said = [kinds(forget(plain, "cupid", data, lr=0, steps=1, sharpness="exact")) for data in (alike, ONLY_CLASS)]
+    assert ["cupid-equal-sharpness" in each for each in said] == [True, False]
+
+
+def test_lora_says_when_it_adapts_more_layers_than_asked(plain):
+    said = [kinds(forget(plain, "lora", layers=share, lr=0, steps=1)) for share in (0.01, 1)]
+    assert ["lora-on-every-layer" in each for each in said] == [True, False]

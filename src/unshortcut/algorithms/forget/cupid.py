@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from unshortcut.algorithms.registry import method
+from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
@@ -23,6 +24,7 @@ from unshortcut.options import bounded
 from unshortcut.progress import track
 
 HUTCHINSON_DRAWS = 8
+NO_PARTITION = caveat("cupid-equal-sharpness")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def cupid(job: Job, options: CupidOptions) -> Outcome:
     if options.stages == "none":
         return tune(job, network, lambda: _ascent(job, network, job.to_forget, options), options)
     omega = sharpness(job.model, job.to_forget, options.eta, exact=options.sharpness == "exact")
+    if len(omega) > 1 and omega.min() == omega.max():
+        job.notes.add(NO_PARTITION, "Every image is equally sharp, so CUPID's causal set is just the first images.")
     causal = job.to_forget[sharpest(omega, options.k)]
     pathway = None if options.stages == "partition" else causal_pathway(job, network, causal, options)
     if options.stages != "all":

@@ -4,6 +4,7 @@ from torch import nn
 
 from unshortcut.algorithms.general.gradient_ascent import opposed_losses
 from unshortcut.algorithms.registry import method
+from unshortcut.caveats import caveat
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network
@@ -11,6 +12,8 @@ from unshortcut.engine.search import StepOptions, tune
 from unshortcut.errors import InputError, require_extra
 from unshortcut.models.computed import is_computed
 from unshortcut.options import bounded
+
+EVERY_LAYER = caveat("lora-on-every-layer")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ def lora(job: Job, options: LoraOptions) -> Outcome:
     import peft
 
     network = Network(job.model, options.layers)
-    if not _adaptable_layers(job, network):
+    if options.layers < 1 and not _adaptable_layers(job, network):
+        job.notes.add(EVERY_LAYER, "The last layers hold nothing that LoRA can adapt, so it was tried on all layers.")
         network = Network(job.model)
     targets = _adaptable_layers(job, network)
     if not targets:
