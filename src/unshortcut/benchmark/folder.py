@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import unshortcut
 from unshortcut import records
+from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.loading import PathLike
 from unshortcut.outputs import OutputFolder, inventory
@@ -123,6 +125,12 @@ def write_whole(file: Path, content: str | bytes) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
         partial.replace(file)
+
+
+def write_table(file: Path, table: pd.DataFrame) -> None:
+    text: Any = io.StringIO()
+    write_csv(table, text)
+    write_whole(file, text.getvalue())
 
 
 def copy_whole(source: Path, target: Path) -> None:

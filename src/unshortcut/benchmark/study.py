@@ -10,10 +10,10 @@ import pandas as pd
 
 from unshortcut.api.session import DataSource, Session
 from unshortcut.benchmark.base import Benchmark, Line, Progress, Tables
-from unshortcut.benchmark.folder import Folder, file_name, write_whole
+from unshortcut.benchmark.folder import Folder, file_name, write_table
 from unshortcut.benchmark.suite import Dataset
 from unshortcut.benchmark.workers import Workers
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 from unshortcut.engine.network import Network
 from unshortcut.errors import unknown
 from unshortcut.models.loading import ModelSource
@@ -54,7 +54,7 @@ class Run:
     def rows(self, name: str, table: pd.DataFrame) -> Path:
         """A manifest of these rows."""
         file = self.folder.data(self.dataset) / f"{file_name(name)}.csv"
-        write_whole(file, table.to_csv(index=False))
+        write_table(file, table)
         return file
 
     def first_rows(self, per_class: Mapping[str, int]) -> Path:

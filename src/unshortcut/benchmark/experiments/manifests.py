@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from unshortcut.api.session import Session
-from unshortcut.benchmark.folder import Folder, copy_whole, write_whole
+from unshortcut.benchmark.folder import Folder, copy_whole, write_table
 from unshortcut.benchmark.suite import Dataset
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.datasets.filters import parse_filter, split_by_filter
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.readers.csv_table import clean_name
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 from unshortcut.errors import InputError, unknown
 
 
@@ -72,7 +72,7 @@ def keep(rows: CheckedData, dataset: str, folder: Folder) -> None:
         table = table.assign(file_name=[Path(name).relative_to(rows.scratch) for name in table["file_name"]])
         if not stored:
             copy_whole(rows.scratch, folder.data(dataset))
-    write_whole(folder.manifest(dataset), table.to_csv(index=False))
+    write_table(folder.manifest(dataset), table)
     folder.store_data(dataset, rows.description)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from unshortcut import records
-from unshortcut.benchmark.folder import write_whole
+from unshortcut.benchmark.folder import write_table, write_whole
 from unshortcut.benchmark.output.text import LEGEND, by_dataset, directions, grid, heading, one_line, shortfalls, shown
 
 _LATEX = str.maketrans(
@@ -19,13 +19,13 @@ _LATEX = str.maketrans(
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
 )
 _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_CSV_COLUMNS = ["table", "dataset", "method", "metric", "mean", "sd", "seeds", "text"]
 
 
 def write_tables(results: dict[str, Any], folder: Path) -> None:
     write_whole(folder / records.RESULTS_FILE, records.to_json(results))
-    for suffix, render in {"csv": as_csv, "md": as_markdown, "tex": as_latex}.items():
-        write_whole(folder / f"results.{suffix}", render(results))
+    write_table(folder / "results.csv", _figures(results))
+    write_whole(folder / "results.md", as_markdown(results))
+    write_whole(folder / "results.tex", as_latex(results))
 
 
 def as_frame(table: dict[str, Any], rows: list[dict[str, Any]], escape: Callable[[str], str]) -> pd.DataFrame:
@@ -33,17 +33,16 @@ def as_frame(table: dict[str, Any], rows: list[dict[str, Any]], escape: Callable
     return pd.DataFrame(lines, columns=header)
 
 
-def as_csv(results: dict[str, Any]) -> str:
+def _figures(results: dict[str, Any]) -> pd.DataFrame:
     """One line per figure, which a spreadsheet can pivot."""
     lines = [
-        {"table": _spreadsheet(table["name"]), "dataset": _spreadsheet(row["dataset"])}
-        | {"method": _spreadsheet(row["row"]), "metric": key, **value}
-        | {"text": _spreadsheet(shown(value, None)) if value.get("counts") else None}
+        {"table": table["name"], "dataset": row["dataset"], "method": row["row"], "metric": key, **value}
+        | {"text": shown(value, None) if value.get("counts") else None}
         for table in results["tables"]
         for row in table["rows"]
         for key, value in row["values"].items()
     ]
-    return str(pd.DataFrame(lines, columns=_CSV_COLUMNS).to_csv(index=False, lineterminator="\n"))
+    return pd.DataFrame(lines, columns=["table", "dataset", "method", "metric", "mean", "sd", "seeds", "text"])
 
 
 def as_markdown(results: dict[str, Any]) -> str:
@@ -72,11 +71,6 @@ def as_latex(results: dict[str, Any]) -> str:
                 style.to_latex(column_format=columns, position_float="centering", hrules=True, caption=caption)
             )
     return "\n".join(blocks)
-
-
-def _spreadsheet(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + one_line(text)
 
 
 def _markdown(text: str) -> str:
