@@ -9,7 +9,8 @@ from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel, Gradient, batch_mean, divergence
 from unshortcut.engine.search import StepOptions, tune
-from unshortcut.models.classifier import Classifier, reinitialise
+from unshortcut.models.classifier import Classifier
+from unshortcut.models.fresh import reinitialise
 
 
 @method("bad-teaching", "forget", needs=("retain",), images=True)
