@@ -23,8 +23,8 @@ from unshortcut.errors import InputError
 from unshortcut.preprocessing import Preprocessing
 
 FEWER_BITS = caveat("fewer-than-16-bits")
-# Workers are started for more decoding than this. Forking them takes about a tenth of it.
-WORTH_WORKERS_SECONDS = 0.5
+# About what it takes to fork workers and to end them.
+WORKER_SECONDS = 0.1
 _DEPTH_SAMPLE, _DEPTH_SEARCH = 64, 2048
 
 Decoded = dict[int, np.ndarray]
@@ -66,7 +66,7 @@ class Decoder:
         self._is_kept = np.zeros(len(self._names), dtype=bool)
         # The latest batch's images that the spill could not take.
         self._at_hand: Decoded = {}
-        self._seconds_each: float | None = None
+        self._seconds, self._decoded = 0.0, 0
         self._shape: torch.Size | None = None
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -95,18 +95,20 @@ class Decoder:
         count = worker_count(self.device)
         waiting = sum(len(self._missing(rows.numpy())) for rows in batches) if count else 0
         for done, rows in enumerate(batches):
-            if waiting and self._seconds_each is None:
-                # Timing a few images shows whether workers are worth it.
-                self._decode_here(self._missing(rows.numpy())[:4])
-            if waiting * (self._seconds_each or 0) > WORTH_WORKERS_SECONDS:
+            if self._is_slow(waiting):
                 tasks = [self._missing(later.numpy()) for later in batches[done:]]
                 for kept, loose, bits in in_workers(self._decode_in_worker, tasks, count):
                     self._is_kept[kept], self._at_hand = True, loose
                     self._use_bits(bits)
                     yield
                 return
-            waiting -= len(self._missing(rows.numpy())) if waiting > 0 else 0
+            if waiting > 0:
+                waiting -= len(self._missing(rows.numpy()))
             yield
+
+    def _is_slow(self, count: int) -> bool:
+        """Whether this many images are worth starting workers for. The very first images are no guide to that."""
+        return self._seconds > WORKER_SECONDS and count * self._seconds / self._decoded > 5 * WORKER_SECONDS
 
     def _missing(self, rows: np.ndarray) -> np.ndarray:
         return np.unique(rows[~self._is_kept[rows]])
@@ -123,7 +125,8 @@ class Decoder:
             start = time.perf_counter()
             # A user's Dataset may not be thread-safe.
             decoded = self._decode_all(fresh, 1 if self.listing.items else torch.get_num_threads())
-            self._seconds_each = (time.perf_counter() - start) / len(fresh)
+            self._seconds += time.perf_counter() - start
+            self._decoded += len(fresh)
             self._spill = self._spill or Spill(decoded[fresh[0]])
             self._is_kept[self._spill.write(decoded)] = True
             loose |= {row: array for row, array in decoded.items() if not self._is_kept[row]}

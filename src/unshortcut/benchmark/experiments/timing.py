@@ -1,11 +1,29 @@
 """Time and peak memory, with a fresh process for each measurement."""
 
 import multiprocessing
+import os
 import platform
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, Self
+
+
+class Clock:
+    """Times a `with` block. CPU time counts the processes that ended in it, and suffers less from a busy machine."""
+
+    def __enter__(self) -> Self:
+        self.seconds, self.cpu_seconds = -time.perf_counter(), -_cpu_seconds()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.perf_counter()
+        self.cpu_seconds += _cpu_seconds()
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def isolated(work: Callable[..., object], *arguments: Any, **options: Any) -> dict[str, float]:
