@@ -115,18 +115,6 @@ def test_written_cells_are_no_formulas_and_read_back(tmp_path_factory, values):
     assert "-1.5" in written and all(float(cell) for cell in written if cell[0] in "=+-@")
 
 
-def test_only_the_rows_of_named_files_that_are_gone_are_dropped(folder, tmp_path):
-    rows = read_listing(folder / "train").table
-    write_csv(rows.assign(file_name=[os.path.relpath(file, folder) for file in rows.file_name]), folder / "rows.csv")
-    moved = folder.rename(tmp_path / "moved")
-    (moved / "train/blue/0.png").unlink()
-    listing = read_listing(moved / "rows.csv").without_deleted(rows.file_name[:2])
-    assert len(listing.table) == 5 and listing.verify()
-    (moved / "train/red/0.png").unlink()
-    with pytest.raises(InputError, match=r"red/0\.png is missing"):
-        listing.without_deleted(rows.file_name[:2]).verify()
-
-
 class Own:
     def __init__(self, transform):
         self.transform = transform

@@ -96,15 +96,24 @@ class Decoder:
         waiting = sum(len(self._missing(rows.numpy())) for rows in batches) if count else 0
         for done, rows in enumerate(batches):
             if self._is_slow(waiting):
-                tasks = [self._missing(later.numpy()) for later in batches[done:]]
-                for kept, loose, bits in in_workers(self._decode_in_worker, tasks, count):
-                    self._is_kept[kept], self._at_hand = True, loose
-                    self._use_bits(bits)
-                    yield
+                yield from self._ahead_in_workers(batches[done:], count)
                 return
             if waiting > 0:
                 waiting -= len(self._missing(rows.numpy()))
             yield
+
+    def _ahead_in_workers(self, batches: Sequence[Tensor], count: int) -> Iterator[None]:
+        # Several workers share a batch, so that the first arrives sooner and none idles during the last.
+        pieces = min(count, 4)
+        tasks = [piece for rows in batches for piece in np.array_split(self._missing(rows.numpy()), pieces)]
+        self._at_hand = {}
+        for done, (kept, loose, bits) in enumerate(in_workers(self._decode_in_worker, tasks, count), 1):
+            self._is_kept[kept] = True
+            self._at_hand |= loose
+            self._use_bits(bits)
+            if done % pieces == 0:
+                yield
+                self._at_hand = {}
 
     def _is_slow(self, count: int) -> bool:
         """Whether this many images are worth starting workers for. The very first images are no guide to that."""

@@ -5,7 +5,6 @@ import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -15,7 +14,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.pictures import WHOLE, Reading, as_seen, check_pictures, file_content, open_picture
 from unshortcut.datasets.readers.cells import join_labels, split_labels
-from unshortcut.datasets.readers.csv_table import clean_name, column_name, refuse_blanks
+from unshortcut.datasets.readers.csv_table import column_name, refuse_blanks
 from unshortcut.errors import InputError, unknown
 
 RESERVED_COLUMNS = ("file_name", "label", "split", "pair")
@@ -79,14 +78,6 @@ class Listing:
         starts = dict(zip(used, accumulate(map(len, used.values()), initial=0), strict=False))
         whole = next(iter(used.values())) if len(used) == 1 else ConcatDataset(used.values())
         return Subset(whole, [starts[part] + int(position) for part, _, position in keys])
-
-    def without_deleted(self, names: Iterable[str]) -> "Listing":
-        """Without the rows that list one of these files, if it is gone. DATA may have moved since they were named."""
-        deleted = set(map(_folder_and_name, names))
-        if self.items or not deleted:
-            return self
-        stays = [_folder_and_name(file) not in deleted or Path(file).exists() for file in self.files]
-        return replace(self, table=self.table.loc[stays])
 
     def label_sets(self) -> list[tuple[str, ...]]:
         """Each row's labels, for a model that gives several."""
@@ -163,7 +154,3 @@ class _Labelled(Dataset[tuple[Image.Image, str]]):
     def __getitem__(self, index: int) -> tuple[Image.Image, str]:
         name, label = self._rows[index]
         return self._open(name), label
-
-
-def _folder_and_name(file: str) -> tuple[str, ...]:
-    return tuple(clean_name(file).casefold().replace("\\", "/").rsplit("/", 2)[-2:])
