@@ -17,7 +17,15 @@ settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=
 settings.load_profile("seeded")
 
 CLASSES = ("t-shirt", "trouser", "pullover", "coat")
-RECIPE = {"arch": "test_resnet", "size": 32, "epochs": 6, "lr": 3e-3, "batch_size": 32, "pretrained": False}
+RECIPE = {
+    "arch": "test_resnet",
+    "size": 32,
+    "epochs": 6,
+    "lr": 3e-3,
+    "batch_size": 32,
+    "pretrained": False,
+    "augment": False,
+}
 
 
 @pytest.fixture(scope="session")

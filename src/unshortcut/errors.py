@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Bad input. The message is one line that names the cause and the fix."""
 
 
+class UserCodeError(InputError):
+    """The user's own function failed. The command line prints the traceback of the cause."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str], fix: str = "") -> InputError:
     """An error for a name that is not among `known`, offering the nearest ones."""
     names = list(dict.fromkeys(known))

@@ -16,7 +16,8 @@ def upgraded(content: Stored) -> Stored:
 def _record(record: Stored) -> Stored:
     job, method = record["job"], record.get("method")
     implied = {
-        "history": [],
+        "store": None,
+        "trained_rows": _trained_rows(record),
         "exact": job == "train" or method == "retrain",
         "layers": (record.get("options") or {}).get("layers", 1.0),
         # Every forget and debias looked at validation rows.
@@ -24,7 +25,13 @@ def _record(record: Stored) -> Stored:
         "fitted_on_val": False,
         "debiased": job == "debias",
     }
-    return _with_caveats(record) | {key: value for key, value in implied.items() if key not in record}
+    history = [{"count": len(entry["images"]), "files": []} | entry for entry in record.get("history", [])]
+    return implied | _with_caveats(record) | {"history": history}
+
+
+def _trained_rows(record: Stored) -> int | None:
+    counts = [point["count"] for point in record.get("curves", []) if (point["split"], point["epoch"]) == ("train", 1)]
+    return sum(counts) or None
 
 
 def _with_caveats(content: Stored) -> Stored:

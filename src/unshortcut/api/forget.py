@@ -1,22 +1,24 @@
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
-from unshortcut.algorithms.registry import find_method
-from unshortcut.api.access import Plan, check_access, plan
+from unshortcut.algorithms.registry import Method, find_method
+from unshortcut.api.access import Access, check_access
 from unshortcut.api.bases import BaseFinder
+from unshortcut.api.fit import require_fit
+from unshortcut.api.forget_classes import forget_classes
 from unshortcut.api.forget_images import forget_images
-from unshortcut.api.jobs import class_job
+from unshortcut.api.receipts import check_receipt, with_receipt
 from unshortcut.api.result import Result
-from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
+from unshortcut.api.session import DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.api.unlearning import run_method
+from unshortcut.api.subtraction import ledger_of
+from unshortcut.api.unlearning import Means
+from unshortcut.api.user_code import is_code, load
+from unshortcut.api.user_methods import BY_TRAINER, trainer_method, user_method
 from unshortcut.datasets.named_images import ImageNames, name_images
-from unshortcut.engine.goals.classes import ForgetGoal
-from unshortcut.engine.job import Job, Limits
-from unshortcut.engine.removable import is_still_frozen, read_ledger
+from unshortcut.engine.job import Limits
 from unshortcut.errors import InputError
-from unshortcut.models.dropped import require_droppable
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
@@ -30,65 +32,79 @@ def forget(
     *,
     images: ImageNames = None,
     forget: str | None = None,
-    access: str | None = None,
+    access: Access | None = None,
     base: ModelSource | None = None,
+    trainer: str | Callable[..., Any] | None = None,
+    max_loss: float | None = None,
+    budget: float | None = None,
     out: PathLike | None = None,
     private: PathLike | None = None,
+    receipt: PathLike | None = None,
     drop_output: bool = False,
-    method: str | None = None,
+    method: str | Callable[..., Any] | None = None,
     options: Mapping[str, Any] | None = None,
     **shared: Unpack[Shared],
 ) -> Result:
-    """Return a copy of `model` that has forgotten `classes`, or `images`, or the rows that the filter `forget` names.
+    """Return a copy of `model` that has forgotten classes or single images.
 
-    For a class, `data` may hold only its images, and `drop_output` also takes its output and name out of the model.
-    `access` names the attacker to protect it from: one who holds the `weights`, or one who sees only `outputs`.
+    Args:
+        model: A model folder, a checkpoint, a hub id or an `nn.Module`. It is never changed.
+        data: The images that it was trained on: a manifest, a folder, a DataFrame or Datasets.
+        classes: The classes to forget, by name or by output index.
+        images: The images to forget: a folder, a file that lists them, their paths, or positions in the Dataset.
+        forget: A filter that names the rows to forget, such as "owner=acme".
+        access: What an attacker of the class holds. By default the "weights"; "outputs" is weaker and quicker.
+        base: The weights that `model` was fine-tuned from, if they cannot be found.
+        trainer: Your own `trainer(train, seed)`, which then trains the result on the rows that stay.
+        max_loss: The points of validation accuracy that the classes which stay may lose. By default 2.
+        budget: The most time to spend, as a share of retraining's.
+        out: The folder to write the model to. It may be published whole.
+        private: Where to keep the history of removed images. By default beside `out`, in `OUT.private`.
+        receipt: A folder for an audit of everything that was ever removed, with a replay of an exact result.
+        drop_output: Also take the class's output and name out of the model.
+        method: One of `unshortcut.methods()`, or your own `method(model, forget, retain)`.
+        options: The method's options.
+        **shared
+
+    Example:
+        >>> result = unshortcut.forget(model, data, "coat", out=out)
+        >>> result.record["forgotten_classes"], result.record["exact"]
+        (['coat'], True)
     """
     by_image = _is_by_image(as_names(classes), images, forget, drop_output)
-    check_access(access, method, by_image)
-    if method is not None:
+    limits = _limits(max_loss, budget)
+    code = load(method) if method is not None and is_code(method) else None
+    named: Method | None = user_method(code) if code else None
+    if isinstance(method, str) and not code:
         named = find_method(method, "forget", for_images=by_image)
+    check_access(access, named, by_image)
+    if named:
         build_options(named.options, options, named.name)
+    inputs = [model, images, base]
     session = Session(
-        data,
-        shared,
-        out=out,
-        private=private,
-        other_inputs=[model, images, base],
-        multi_label=not by_image,
+        data, shared, out=out, private=private, other_inputs=inputs, multi_label=not by_image, trainer=trainer
     )
+    if receipt is not None:
+        check_receipt(session, receipt, [data, *inputs], shared.get("overwrite", False))
+    if by_image:
+        session.reserve_store()
     with repeatable(session.seed, session.device):
         bound = session.open(model)
-        ledger = read_ledger(model, bound.stored.module) if is_still_frozen(bound.model, bound.stored.record) else None
-        get_base = BaseFinder(session, bound, base)
+        session.listing.verify()
+        if code:
+            named = user_method(code, bound)
+        elif session.trainer and method in (None, BY_TRAINER):
+            named = trainer_method(session.trainer, bound)
+        means = Means(named, options, BaseFinder(session, bound, base), ledger_of(session, bound), limits)
+        if not means.subtracts:
+            # A subtraction checks each image's features against the ledger, which shows more.
+            require_fit(session, bound)
+            means = replace(means, ledger=None)
         if by_image:
-            session.listing.verify()
-            rows = name_images(bound.every_row, images, forget, session.notes)
-            return forget_images(session, bound, rows, method, options, base=get_base, ledger=ledger, seed=session.seed)
-        targets = _targets(session, bound, as_names(classes))
-        if drop_output:
-            require_droppable(bound.stored, bound.model, {*bound.dropped, *targets})
-        if method or ledger:
-            planned = Plan(method or "subtract")
+            result = forget_images(session, bound, name_images(bound.every_row, images, forget, session.notes), means)
         else:
-            gone = list({*targets, *bound.forgotten_earlier})
-            planned = plan(bound, gone, access, bool(options) and base is None, session.notes)
-        chosen = find_method(planned.method, "forget")
-        fallback = find_method(planned.fallback, "forget") if planned.fallback else None
-        settings: Any = build_options(chosen.options, options, chosen.name)
-
-        def describe_job(job: Job) -> dict[str, Any]:
-            assert isinstance(job.goal, ForgetGoal)
-            if not job.goal.checks_retain and chosen.name != "subtract":
-                session.notes.add("DATA has no images of other classes, so damage to them was not measured.")
-            return {
-                "classes": [bound.classes.name(index) for index in targets],
-                "retain_checked": job.goal.checks_retain,
-            }
-
-        make_job = partial(class_job, session, bound, targets, session.seed, get_base, ledger, Limits())
-        drop = targets if drop_output else ()
-        return run_method(session, bound, make_job, chosen, settings, describe_job, drop=drop, fallback=fallback)
+            result = forget_classes(session, bound, as_names(classes), access, drop_output, means)
+    return result if receipt is None else with_receipt(session, result, model, data, base, receipt, shared)
 
 
 def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, drop_output: bool) -> bool:
@@ -99,17 +115,9 @@ def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, dro
     return not classes
 
 
-def _targets(session: Session, bound: BoundModel, names: list[str]) -> list[int]:
-    targets = bound.outputs_named(names)
-    for index in targets:
-        if not len(bound.images.in_split("train").of_classes([index])):
-            raise InputError(
-                f"DATA has no train images of {bound.classes.name(index)!r}. Add some, or join DATA's name "
-                "for it with --label-map."
-            )
-    remaining = bound.model.class_count - len({*targets, *bound.forgotten_earlier})
-    if remaining == 0:
-        raise InputError("That would forget every class of the model. Leave at least one.")
-    if remaining == 1 and not bound.images.task.is_multi_label:
-        session.notes.add("Only one class remains, so forgetting is trivial: always predicting it meets the goal.")
-    return targets
+def _limits(max_loss: float | None, budget: float | None) -> Limits:
+    if max_loss is not None and not 0 <= max_loss <= 100:
+        raise InputError(f"--max-loss is in points of accuracy, from 0 to 100, but got {max_loss}.")
+    if budget is not None and not 0 < budget < float("inf"):
+        raise InputError(f"--budget is a share of retraining's time, such as 0.25, but got {budget}.")
+    return Limits(max_loss, budget)

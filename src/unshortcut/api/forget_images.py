@@ -1,78 +1,78 @@
 """The part of `forget` that is particular to single images."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from unshortcut.algorithms.registry import find_method
-from unshortcut.api.bases import BaseFinder
-from unshortcut.api.history import Removal, hashed_kind
+from unshortcut.algorithms.registry import METHODS
+from unshortcut.api.access import FOR_SUMS
+from unshortcut.api.history import Removal
 from unshortcut.api.jobs import image_job
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.unlearning import run_method
+from unshortcut.api.subtraction import rows_to_subtract
+from unshortcut.api.unlearning import Means, run_method
+from unshortcut.caveats import caveat
+from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import NamedImages
-from unshortcut.engine.job import Job, Limits
-from unshortcut.engine.removable import Ledger
+from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
 from unshortcut.options import build_options
 
+FROM_BASE, BY_RECIPE = "refit", "retrain"
 
-def forget_images(
-    session: Session,
-    bound: BoundModel,
-    named: NamedImages,
-    method: str | None,
-    options: Mapping[str, Any] | None,
-    *,
-    base: BaseFinder,
-    ledger: Ledger | None,
-    seed: int,
-) -> Result:
-    record = bound.stored.record
-    learned = named.rows if record.get("fitted_on_val") else named.rows.in_split("train")
-    if not len(learned):
-        raise InputError("Those images are all val rows, which the model never learned from. Name training images.")
-    chosen = find_method(method or _default(session, bound, base, ledger), "forget", for_images=True)
-    settings: Any = build_options(chosen.options, options, chosen.name)
+CLASS_EMPTIED = caveat("class-emptied")
+APPROXIMATE = caveat("approximate")
+BASE_UNKNOWN = caveat("base-unknown")
+
+
+def forget_images(session: Session, bound: BoundModel, named: NamedImages, means: Means) -> Result:
+    method = means.method or METHODS[FOR_SUMS if means.ledger else _default(session, bound, means)]
+    options: Any = build_options(method.options, means.options, method.name)
     kept = bound.images - named.rows - bound.images.of_classes(bound.forgotten_earlier)
-    retain, val = kept.in_split("train"), kept.in_split("val")
-    if chosen.name == "subtract":
-        learned = learned - bound.removed
-        if not len(retain):
-            session.notes.add("DATA holds only these images, so the training data was not searched for copies of them.")
-    elif len(retain) == 1:
-        raise InputError("That would leave one train image. Add the images that stay to DATA.")
-    elif len(retain) and (emptied := set(learned.present) - {*retain.present, *bound.forgotten_earlier}):
-        name = bound.classes.name(min(emptied))
-        session.notes.add(f"No train image of {name!r} is left, so the model may no longer predict that class.")
-
-    is_exact = chosen.name in ("retrain", "subtract") or (chosen.name == "refit" and base() is not None)
-
-    make_job = partial(image_job, session, bound, learned, kept, base, ledger, Limits(), is_fresh=is_exact)
+    if means.ledger:
+        learned = rows_to_subtract(session, bound, means.ledger, named.rows, by_filter=named.filter is not None)
+    else:
+        learned = _learned(session, bound, named.rows, kept.in_split("train"))
+    is_fresh = method.fresh and (method.name != FROM_BASE or means.base() is not None)
 
     def describe_job(job: Job) -> dict[str, Any]:
-        if not is_exact:
+        if not is_fresh:
             session.notes.add(
+                APPROXIMATE,
                 "This result is approximate, and was checked only against val images. Audit it with --retrain 1 "
-                "before reporting the images as removed."
+                "before reporting the images as removed.",
             )
-        if not len(val) and chosen.name != "subtract":
-            session.notes.add("DATA has no val rows, so accuracy on unseen images was not measured.")
         counts = {"count": len(named.rows), "copies": named.copies}
-        return {"classes": [], "forget": named.filter, "images": counts, "retain_checked": bool(len(val))}
+        return {"classes": [], "forget": named.filter, "images": counts, "retain_checked": bool(len(job.val))}
 
-    removal = Removal((), [named.filter] if named.filter else [], named.hashes, hashed_kind(named.rows))
-    return run_method(session, bound, make_job, chosen, settings, describe_job, removal)
+    make_job = partial(
+        image_job, session, bound, learned, kept, means.base, means.ledger, means.limits, is_fresh=is_fresh
+    )
+    removal = Removal.of(session, learned, filters=[named.filter] if named.filter else [], named=named)
+    return run_method(session, bound, make_job, method, options, describe_job, removal, base=means.base)
 
 
-def _default(session: Session, bound: BoundModel, base: BaseFinder, ledger: Ledger | None) -> str:
+def _learned(session: Session, bound: BoundModel, named: Images, retain: Images) -> Images:
+    """The named rows that may have shaped the model. A val row may, unless the record rules it out."""
+    record = bound.stored.record
+    learned = named if record.get("fitted_on_val") or not len(named.in_split("train")) else named.in_split("train")
+    is_same_data = record.get("hashes", {}).get("data") == session.listing.verify()
+    if is_same_data and not (len(named.in_split("train")) or record["fitted_on_val"] or record["selected_on_val"]):
+        raise InputError("Those images are all val rows, which the model never learned from. Name training images.")
+    if len(retain) == 1:
+        raise InputError("That would leave one train image. Add the images that stay to DATA.")
+    if len(retain) and (emptied := set(learned.present) - {*retain.present, *bound.forgotten_earlier}):
+        name = bound.classes.name(min(emptied))
+        session.notes.add(CLASS_EMPTIED, f"No train image of {name!r} is left, so the model may no longer predict it.")
+    return learned
+
+
+def _default(session: Session, bound: BoundModel, means: Means) -> str:
     recipe = bound.stored.record.get("recipe") or {}
-    if ledger:
-        return "subtract"
     if recipe.get("removable") or recipe.get("pretrained") is False:
-        session.notes.add("The model has neither a base nor sums to go back to, so it was trained again by its recipe.")
-        return "retrain"
-    if base() is None:
-        session.notes.add("The model's base is unknown, so the result cannot be exact. Name it with --base.")
-    return "refit"
+        return BY_RECIPE
+    if means.base() is None and not means.base.problem:
+        session.notes.add(
+            BASE_UNKNOWN, "The model's base is unknown, so the result cannot be exact. Name it with --base."
+        )
+    return FROM_BASE

@@ -1,22 +1,27 @@
 """What `train`, `forget` and `debias` return, and the record that they store."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-import unshortcut
 from unshortcut import records
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.environment import environment, library_versions
+from unshortcut.api.exactness import ROWS_FILE, TrainingRows, is_exact
 from unshortcut.api.history import Removal
 from unshortcut.api.session import BoundModel, Session
+from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
-from unshortcut.engine.removable import Ledger, carry_ledger
+from unshortcut.engine.removable import LEDGER_FILE, Ledger
 from unshortcut.models.carried import attach
 from unshortcut.models.dropped import without_outputs
-from unshortcut.models.stored import weights_hash
+from unshortcut.models.stored import StoredModel, weights_hash
+from unshortcut.outputs import writing_together
+from unshortcut.records.public import names_removed_rows, names_rows
+from unshortcut.records.store import Store
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,16 @@ class Result:
     model: nn.Module
     record: dict[str, Any]
     out: Path | None
+    # The audit that `forget(receipt=...)` made.
+    receipt: dict[str, Any] | None = None
 
     @property
     def goal_met(self) -> bool:
-        return bool(self.record["goal_met"])
+        return bool(self.record["goal_met"] and (self.receipt is None or self.receipt["goal_met"]))
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        # A pickle is made to be passed on, so it holds only what may be published.
+        return Result, (self.model, records.public_part(self.record), self.out)
 
     def __repr__(self) -> str:
         shown = f"method={self.record['method']!r}, goal_met={self.goal_met}, out={self.out and str(self.out)!r}"
@@ -43,39 +54,73 @@ def finish(
     removal: Removal,
     drop: Collection[int] = (),
     ledger: Ledger | None = None,
+    *,
+    kept: Images | None = None,
+    base: BaseFinder | None = None,
 ) -> Result:
-    """Add `removal` to the model's history, take out its dropped outputs and those in `drop`, and store it."""
+    """Add `removal` to the model's history, take out its dropped outputs and those in `drop`, and store it.
+
+    `fields["exact"]` says that the weights were made afresh: from `ledger` or else from `kept`, and from `base`.
+    Whether the record then says so is decided here.
+    """
     stored, names, dropped = bound.stored, bound.classes.names, sorted({*bound.dropped, *drop})
+    record = {"format_version": records.FORMAT_VERSION, **fields, "task": bound.images.task.name}
+    record["decoding"] = asdict(bound.images.decoder.decoding)
+    rows = TrainingRows.in_sums(ledger) if ledger else None if kept is None else TrainingRows.of(session, kept)
+    record["replay"] = _replay(session, record, rows, base)
+    record["trained_rows"] = rows.train_count if rows and fields["exact"] else stored.record.get("trained_rows")
+    if fields["exact"] and rows:
+        gone = [bound.classes.output(name) for name in record["forgotten_classes"]]
+        record["exact"] = is_exact(session, bound, removal, gone, rows, base)
     if dropped:
         stored = without_outputs(stored, bound.model, names, dropped)
     module = bound.model.release()
-    record = {"format_version": records.FORMAT_VERSION, **fields, "task": bound.images.task.name}
     record |= {"class_count": len(names), "dropped_outputs": [{"index": i, "name": names[i]} for i in dropped]}
     missed = [*fields["missed"], *session.notes.missed]
-    record |= {"goal_met": not missed, "missed": missed}
-    record["history"] = list(stored.record.get("history", []))
+    record |= {"goal_met": not missed, "missed": missed, "history": list(stored.record.get("history", []))}
     if removal:
         record["history"].append(removal.entry(record, record["hashes"]["weights"], weights_hash(module)))
     record |= {**session.notes.described, "device": str(session.device), "versions": library_versions()}
-    if session.output:
-        ranks.wait_for_all()
-        if ranks.is_rank_zero():
-            with session.output.writing() as folder:
-                record |= stored.format.save(module, folder)
-                if ledger:
-                    ledger.save(folder)
-                records.write_json(folder / records.RECORD_FILE, record)
-        ranks.wait_for_all()
-    carry_ledger(module, ledger)
-    attach(module, stored, record, names)
+    # Any change to the weights but a subtraction leaves the sums behind.
+    files = {name: raw for name, raw in bound.store.items() if name != LEDGER_FILE}
+    if ledger:
+        files[LEDGER_FILE] = ledger.to_bytes()
+    if rows and (ledger or names_removed_rows(record)):
+        files[ROWS_FILE] = rows.to_bytes()
+    record, store = _saved(session, replace(stored, module=module), record, files)
+    attach(module, stored, record, names, store)
     return Result(module, record, session.output.path if session.output else None)
 
 
-def library_versions() -> dict[str, str]:
-    versions = {"unshortcut": unshortcut.__version__}
-    for package in ("torch", "timm", "transformers", "peft", "pillow"):
-        try:
-            versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
-    return versions
+def _replay(
+    session: Session, record: dict[str, Any], rows: TrainingRows | None, base: BaseFinder | None
+) -> dict[str, Any] | None:
+    """All that a fresh result is a function of. `plan` and `consulted` move here from the record's top level."""
+    plan, consulted = record.pop("plan", None), list(record.pop("consulted", ()))
+    seed, base_digest = record.pop("plan_seed", record["seed"]), record.pop("base_digest", base and base.digest)
+    if plan is None or rows is None:
+        return None
+    inputs = {"plan": plan, "seed": seed, "base": base_digest, "rows": rows.digest, "row_count": len(rows.rows)}
+    return inputs | {"consulted": consulted, "environment": environment(session.device)}
+
+
+def _saved(
+    session: Session, stored: StoredModel, record: dict[str, Any], files: dict[str, bytes]
+) -> tuple[dict[str, Any], Store | None]:
+    """The whole record and its store, both written if the session has an output."""
+    is_required = LEDGER_FILE in files or names_removed_rows(record)
+    store = Store.of(record, files, is_required=is_required) if is_required or names_rows(record) else None
+    record = store.record if store else record | {"store": None}
+    if not session.output:
+        return record, store
+    if store:
+        session.reserve_store()
+    ranks.wait_for_all()
+    if ranks.is_rank_zero():
+        with writing_together(*filter(None, (session.output, session.private_output))) as (public, *private):
+            record |= stored.format.save(stored.module, public, store.digest if store and is_required else None)
+            records.write_json(public / records.RECORD_FILE, records.public_part(record))
+            if store:
+                store.save(private[0])
+    ranks.wait_for_all()
+    return record, store

@@ -1,25 +1,30 @@
 """What every verb does first: choose the device, open the data and the models, and join them."""
 
-import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch.utils.data import Dataset
 
-from unshortcut.api.history import removed_rows, renamed
+from unshortcut.api.history import deleted_rows, removed_rows, renamed
 from unshortcut.api.shared import DEFAULTS, Shared
+from unshortcut.api.stores import MISSING_STORE, NO_HISTORY, files_inside, find_store, wanted_digest, without_store
 from unshortcut.api.tasks import task_of, with_negative
-from unshortcut.caveats import Kind, Notes
+from unshortcut.api.trainers import Trainer
+from unshortcut.api.user_code import Code, load
+from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.copies import hashes_of
-from unshortcut.datasets.decoder import Decoder
+from unshortcut.datasets.decoder import Decoder, Decoding
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames, read_label_map
 from unshortcut.datasets.listing import Listing
-from unshortcut.datasets.readers.paths import read_listing
-from unshortcut.datasets.readers.torch_datasets import list_datasets
+from unshortcut.datasets.sources import read_listing
 from unshortcut.engine import ranks
+from unshortcut.engine.removable import LEDGER_FILE, Ledger
 from unshortcut.errors import InputError
 from unshortcut.models.carried import Carried, carried_by
 from unshortcut.models.classifier import Classifier
@@ -29,9 +34,14 @@ from unshortcut.models.loading import ModelHints, ModelSource, PathLike, load_mo
 from unshortcut.models.stored import StoredModel, weights_hash
 from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
+from unshortcut.records.public import names_removed_rows
 
-DataSource = PathLike | Dataset[Any] | Mapping[str, Dataset[Any]]
+DataSource = PathLike | pd.DataFrame | Dataset[Any] | Mapping[str, Dataset[Any] | pd.DataFrame]
 Names = str | int | Iterable[str | int] | None
+
+LEFT_OUT = caveat("removed-left-out")
+STORE_UNREAD = caveat("store-unread")
+CLASSES_NUMBERED = caveat("classes-numbered")
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,14 @@ class BoundModel:
     removed: Images
     # The hash of the weights as they came in, if dropped outputs have since been put back.
     stored_hash: str | None = None
+    # The files of its private store, by name. They go into the store of the model that is made from it.
+    store: dict[str, bytes] = field(default_factory=dict)
+    lacks_store: bool = False
+
+    def require_store(self) -> None:
+        """Ask before training on DATA, which may still hold what was removed."""
+        if self.lacks_store:
+            raise InputError(MISSING_STORE)
 
     @property
     def every_row(self) -> Images:
@@ -76,7 +94,10 @@ class Session:
         other_inputs: Iterable[object] = (),
         reads_test: bool = False,
         multi_label: bool = False,
+        learns: bool | None = None,
+        trainer: Code | None = None,
     ) -> None:
+        """A verb `learns` if it makes a model. By default those do that read no test rows."""
         if strays := shared.keys() - DEFAULTS.keys():
             raise TypeError(f"Unexpected keyword argument {min(strays)!r}.")
         given: dict[str, Any] = {**DEFAULTS, **shared}
@@ -87,27 +108,61 @@ class Session:
             f"--{name.replace('_', '-')}": given[name]
             for name in ("arch", "labels", "size", "preprocess", "label_map", "history")
         }
-        inputs = [data, *self.flags.values(), *other_inputs]
-        self.output = None if out is None else OutputFolder(out, given["overwrite"], inputs)
+        self._inputs = [data, *self.flags.values(), *other_inputs]
+        self._history, self._private = given["history"], private
+        self._learns = not reads_test if learns is None else learns
+        self.private_output: OutputFolder | None = None
+        self.output = None if out is None else OutputFolder(out, given["overwrite"], self._inputs)
+        if private is not None and out is None:
+            raise InputError("--private names the store that goes with --out. Name --out too.")
+        self.trainer = None if trainer is None else Trainer(load(trainer))
         self.device = ranks.join(choose_device(given["device"]))
         self.label_map = read_label_map(given["label_map"])
-        self.listing: Listing = read_listing(data) if isinstance(data, str | os.PathLike) else list_datasets(data)
-        self.notes |= dict.fromkeys(self.listing.notes, Kind("untyped", "info"))
-        if self.output:
-            self.output.protect(self.listing.files)
+        self.listing: Listing = read_listing(data)
+        self.notes |= self.listing.notes
+        self.protect(self.listing.files)
+        if private is not None:
+            self.reserve_store()
+        self._test_rows = self.listing.table[(self.listing.table["split"] == "test") & (not reads_test)]
         if not reads_test:
             self.listing = self.listing.without_test()
         self._reads_test, self._serves_multi_label = reads_test, multi_label
-        self._hashes: dict[int, str] = {}
-        self._decoders: dict[Preprocessing | None, Decoder] = {}
+        self._hashes: dict[str, str] = {}
+        self._decoders: dict[tuple[Preprocessing | None, Decoding], Decoder] = {}
+        self._store_files: dict[str | None, dict[str, bytes]] = {}
 
-    def open(self, model: ModelSource) -> BoundModel:
-        return self.join(load_model(model, self.hints, self.notes))
+    def protect(self, inputs: Iterable[object]) -> None:
+        """Refuse an output that would replace any of these."""
+        self._inputs += (inputs := list(inputs))
+        for folder in filter(None, (self.output, self.private_output)):
+            folder.protect(inputs)
+
+    def reserve_store(self) -> None:
+        """Check the private store's place. Call it once the result is known to need one, so that a refusal is quick."""
+        if self.output and not self.private_output:
+            self.private_output = self.output.private_store(self._private, self._inputs)
+
+    def open(self, model: ModelSource, hints: ModelHints | None = None) -> BoundModel:
+        """`--history` describes the first model that is opened."""
+        stored = load_model(model, hints or self.hints, self.notes)
+        history = None if self._decoders else self._history
+        store, folder = find_store(model, stored, history)
+        self.protect([folder])
+        if store:
+            stored = replace(stored, mark=None, record=stored.record | store.record)
+        files = store.files if store else files_inside(model, stored)
+        if store or files:
+            self._store_files[wanted_digest(stored)] = files
+        return self.join(stored)
 
     def join(self, stored: StoredModel) -> BoundModel:
         """Models that prepare pictures alike share one cache of decoded images."""
-        carried = None if stored.record else carried_by(stored.module)
+        carried = carried_by(stored.module)
         stored = self._with_carried(stored, carried) if carried else stored
+        stored, files, lacks_store = self._with_store(stored)
+        self.protect([stored.record.get("base")])
+        if not self._decoders:
+            self._settle_rows(stored.record, files)
         dropped = {each["index"]: each["name"] for each in stored.record.get("dropped_outputs", [])}
         if dropped and stored.names and len(stored.names) + len(dropped) == stored.record["class_count"]:
             kept = iter(stored.names)
@@ -115,9 +170,10 @@ class Session:
             stored = replace(stored, names=whole)
         if self.listing.fetch_item and stored.names and not self._decoders:
             self._name_indices(with_negative(stored.names, self.listing) or [])
-        if stored.preprocessing not in self._decoders:
-            self._decoders[stored.preprocessing] = Decoder(self.listing, stored.preprocessing, self.device)
-        decoder = self._decoders[stored.preprocessing]
+        key = stored.preprocessing, Decoding.of(stored.record)
+        if key not in self._decoders:
+            self._decoders[key] = Decoder(self.listing, stored.preprocessing, self.device, key[1], self.notes)
+        decoder = self._decoders[key]
         model = Classifier(stored.module, self._example(decoder))
         stored_hash = None
         if dropped and model.class_count + len(dropped) == stored.record["class_count"]:
@@ -140,23 +196,66 @@ class Session:
             # The module has had another head put on it, so only the removed rows still apply.
             stored = replace(stored, record=stored.record | {"forgotten_classes": [], "dropped_outputs": []})
         images = Images.bind(decoder, classes, task)
-        removed = removed_rows(stored.record, images, lambda: self.hashes(images), self.notes)
+        removed = removed_rows(
+            stored.record, images, lambda: self.hashes(images), self.notes if self._learns else Notes()
+        )
+        if not self._reads_test:
+            images -= images.in_split("test")
         if len(removed) and not self._reads_test:
-            self.notes.add(f"Left out {len(removed):,} of DATA's rows, which were removed from the model earlier.")
+            self.notes.add(
+                LEFT_OUT, f"Left out {len(removed):,} of DATA's rows, which were removed from the model earlier."
+            )
             images -= removed
-        return BoundModel(stored, model, classes, images, removed, stored_hash)
+        return BoundModel(stored, model, classes, images, removed, stored_hash, files, lacks_store)
 
     def hashes(self, images: Images) -> list[str]:
         """The content hash of each image, computed once."""
-        rows = images.rows.tolist()
-        fresh = [place for place, row in enumerate(rows) if row not in self._hashes]
-        self._hashes |= zip((rows[place] for place in fresh), hashes_of(images[fresh]), strict=True)
-        return [self._hashes[row] for row in rows]
+        names = list(images.table["file_name"])
+        fresh = [place for place, name in enumerate(names) if name not in self._hashes]
+        self._hashes |= zip((names[place] for place in fresh), hashes_of(images[fresh]), strict=True)
+        return [self._hashes[name] for name in names]
 
     def in_content_order(self, images: Images) -> Images:
         """The same in any DATA that holds these images, whatever their names and whichever rows stand among them."""
         keys = list(zip(self.hashes(images), images.labels.tolist(), images.table["split"], strict=True))
         return images[sorted(range(len(keys)), key=keys.__getitem__)]
+
+    def _with_store(self, stored: StoredModel) -> tuple[StoredModel, dict[str, bytes], bool]:
+        """The model, the files of its store, and whether it has a store that was not found."""
+        digest = wanted_digest(stored)
+        is_required = bool(stored.mark or (stored.record.get("store") or {}).get("required"))
+        lacks_store = is_required and digest not in self._store_files
+        if lacks_store and self._history == NO_HISTORY:
+            self.notes.add(
+                STORE_UNREAD, "With --history none, DATA was not checked for images that were removed earlier."
+            )
+            return without_store(stored), {}, False
+        if lacks_store and self._learns:
+            raise InputError(MISSING_STORE)
+        if lacks_store:
+            self.notes.add(STORE_UNREAD, "A model's private store is not beside it, so its history was not read.")
+        if self._learns and names_removed_rows(stored.record):
+            self.reserve_store()
+        return stored, dict(self._store_files.get(digest, {})), lacks_store
+
+    def _settle_rows(self, record: dict[str, Any], files: dict[str, bytes]) -> None:
+        """Drop the rows of removed images that were deleted. Keep test rows that are in the sums, to subtract them."""
+        if (deleted := deleted_rows(record, self.listing)).any():
+            self.notes.add(LEFT_OUT, f"DATA lists {deleted.sum():,} removed images whose files are gone.")
+            self.listing = replace(self.listing, table=self.listing.table[~deleted])
+        if self.listing.table.empty:
+            raise InputError("Every image in DATA was removed from the model and deleted. Name the images that stay.")
+        if not (self._learns and LEDGER_FILE in files and len(tests := self._test_rows)):
+            return
+        summed = set(Ledger.from_bytes(files[LEDGER_FILE]).contents).difference(self._hashes_in(self.listing.table))
+        if summed:
+            tests = tests[[bool(self.listing.fetch_item) or Path(name).is_file() for name in tests["file_name"]]]
+            tests = tests[np.isin(self._hashes_in(tests), list(summed))]
+            self.listing = replace(self.listing, table=pd.concat([self.listing.table, tests]))
+
+    def _hashes_in(self, table: pd.DataFrame) -> list[str]:
+        decoder = Decoder(replace(self.listing, table=table), None, self.device)
+        return self.hashes(Images(decoder, torch.zeros(len(table)), torch.arange(len(table))))
 
     def _with_carried(self, stored: StoredModel, carried: Carried) -> StoredModel:
         """What the caller says of a module comes first, then what it was returned with."""
@@ -165,7 +264,7 @@ class Session:
         is_named = carried.names != [str(index) for index in range(len(carried.names))]
         return replace(
             stored,
-            record=carried.record,
+            record=stored.record or carried.record,
             names=stored.names or (carried.names if is_known and is_named else None),
             preprocessing=stored.preprocessing or carried.preprocessing,
         )
@@ -190,7 +289,9 @@ class Session:
         if self.listing.class_names and len(self.listing.class_names) == count:
             return list(self.listing.class_names)
         if not self.listing.fetch_item:
-            self.notes.add(f"The model names no classes, so they are taken as 0 to {count - 1}. See --labels.")
+            self.notes.add(
+                CLASSES_NUMBERED, f"The model names no classes, so they are taken as 0 to {count - 1}. See --labels."
+            )
         return [str(index) for index in range(count)]
 
 

@@ -1,20 +1,41 @@
 """The part that `forget` and `debias` share: split the data, run the method, record what happened."""
 
 import time
-from collections.abc import Callable, Collection
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from unshortcut.algorithms.registry import Method, offered_by
-from unshortcut.api.access import fell_back
+from unshortcut.api.access import sample_of_data
+from unshortcut.api.bases import BaseFinder
 from unshortcut.api.history import Removal
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import BoundModel, Session
+from unshortcut.caveats import caveat
 from unshortcut.engine.goals.classes import FORGET_IMAGES, LIMIT
 from unshortcut.engine.goals.goal import Outcome
-from unshortcut.engine.job import Job
+from unshortcut.engine.job import Job, Limits
+from unshortcut.engine.removable import Ledger
+from unshortcut.errors import InputError
 from unshortcut.models.stored import weights_hash
-from unshortcut.options import build_options
+
+CLASSES_UNCHECKED = caveat("classes-unchecked")
+DEBIASING_UNDONE = caveat("debiasing-undone", "missed")
+
+
+@dataclass(frozen=True)
+class Means:
+    """How `forget` may go about it. Without a `method`, the default is chosen from what there is."""
+
+    method: Method | None
+    options: Mapping[str, Any] | None
+    base: BaseFinder
+    ledger: Ledger | None
+    limits: Limits
+
+    @property
+    def subtracts(self) -> bool:
+        return self.ledger is not None and (self.method is None or self.method.uses_sums)
 
 
 def run_method(
@@ -26,52 +47,77 @@ def run_method(
     describe_job: Callable[[Job], dict[str, Any]],
     removal: Removal | None = None,
     drop: Collection[int] = (),
-    fallback: Method | None = None,
+    base: BaseFinder | None = None,
 ) -> Result:
     hashes = {"weights": bound.stored_hash or weights_hash(bound.model.module), "data": session.listing.verify()}
     start = time.perf_counter()
     job = make_job()
-    method.require(job.kind, offered_by(job), for_images=job.kind == "forget" and not job.classes)
-    checked = len(set(job.train.present) - set(job.gone))
-    if 0 < checked < len(job.remaining) and method.name != "subtract":
-        job.notes.add(f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.")
-    said = dict(job.notes)
+    _require_enough(bound, job, method)
     outcome = method.run(job, options)
-    if fallback and not outcome.check.met:
-        job.notes.clear()
-        job.notes |= said
-        job.notes.add(fell_back(method.name, fallback.name, outcome.check))
-        job.reset()
-        method, options = fallback, build_options(fallback.options, None, fallback.name)
-        outcome = method.run(job, options)
     missed = list(outcome.check.missed)
     if not job.model.is_finite():
         job.reset()
         missed.append("The weights stopped being finite, so they were rolled back to the original's.")
+        outcome = replace(outcome, exact=False, plan=None)
     missed += [] if outcome.exact else _came_back(bound, job)
     seconds = time.perf_counter() - start
     earlier = bound.stored.record
     fields: dict[str, Any] = {"job": job.kind, "method": method.name, "options": asdict(options) | outcome.chosen}
     fields |= {"seed": job.seed, "seconds": seconds, "goal_met": not missed, "missed": missed, "exact": outcome.exact}
-    fields |= _provenance(bound, job, outcome)
+    fields |= _provenance(bound, job, method, outcome)
     fields |= {"forgotten_classes": [bound.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
     fields |= {"recipe": earlier.get("recipe"), "hashes": hashes}
-    if outcome.exact and job.kind == "forget" and earlier.get("debiased"):
-        session.notes.add("The model was learned afresh, so the earlier debiasing is undone. Run debias again.")
-    # Any other change to the weights leaves the sums behind.
-    ledger = job.ledger if method.name == "subtract" else None
-    return finish(session, bound, fields, removal or Removal(fields.get("classes", ())), drop, ledger)
+    if earlier.get("debiased") and not fields["debiased"]:
+        session.notes.add(
+            DEBIASING_UNDONE, "The model was learned afresh, which undoes its debiasing. Run debias on the result."
+        )
+    is_from_base = outcome.plan is None or outcome.plan.get("start") == "base"
+    return finish(
+        session,
+        replace(bound, model=job.model, stored=replace(bound.stored, module=job.model.module)),
+        fields,
+        removal or Removal(),
+        drop,
+        job.ledger if method.uses_sums else None,
+        kept=job.kept,
+        base=base if outcome.exact and is_from_base and not (method.uses_sums and _is_published(earlier)) else None,
+    )
 
 
-def _provenance(bound: BoundModel, job: Job, outcome: Outcome) -> dict[str, Any]:
+def _is_published(record: dict[str, Any]) -> bool:
+    """timm's weights, or random ones. Fetching and checking those would cost far more than a subtraction."""
+    return "/" not in str(record.get("base", "")).removeprefix("hf-hub:").removeprefix("timm/")
+
+
+def _require_enough(bound: BoundModel, job: Job, method: Method) -> None:
+    if method.uses_sums and job.ledger:
+        return
+    if method.fresh and job.limits.max_loss is None and (lacking := sample_of_data(bound)):
+        raise InputError(
+            f"Method {method.name} learns the model anew, which needs {lacking}. Name all of DATA, or if this is all "
+            "that is left, say with --max-loss how much accuracy may go."
+        )
+    method.require(job.kind, offered_by(job), for_images=job.kind == "forget" and not job.classes)
+    if 0 < (checked := len(set(job.train.present) - set(job.gone))) < len(job.remaining):
+        job.notes.add(
+            CLASSES_UNCHECKED,
+            f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.",
+        )
+
+
+def _provenance(bound: BoundModel, job: Job, method: Method, outcome: Outcome) -> dict[str, Any]:
     earlier, has_val = bound.stored.record, bool(len(bound.images.in_split("val")))
     # An exact result starts afresh, so nothing of what earlier commands learned from stays in it.
     inherited = {} if outcome.exact else earlier
     access = "weights" if outcome.exact else outcome.access if job.kind == "forget" else earlier.get("access")
-    return {
+    made = {"plan": outcome.plan if outcome.exact else None, "consulted": outcome.consulted}
+    if method.uses_sums and (trained := earlier.get("replay")):
+        # The result is what the model's training gives on fewer rows.
+        made = {"plan": trained["plan"], "plan_seed": trained["seed"], "base_digest": trained["base"]}
+    return made | {
         "access": access,
-        "debiased": job.kind == "debias" or inherited.get("debiased", False),
+        "debiased": job.kind == "debias" or (not method.fresh and earlier.get("debiased", False)),
         "layers": job.changed_share(),
         "fitted_on_val": (has_val and outcome.fitted_on_val) or inherited.get("fitted_on_val", False),
         "selected_on_val": (has_val and bool(outcome.search)) or inherited.get("selected_on_val", False),

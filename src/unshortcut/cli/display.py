@@ -56,6 +56,16 @@ def record(content: dict[str, Any], out: Path | None) -> None:
             ["On training images" if "train_accuracy" in figures else "On validation data", "%"],
             ([key.replace("_", " "), number(value, 2 if "auc" in key else 1)] for key, value in figures.items()),
         )
+    if content["job"] == "forget":
+        line(
+            "The removal is exact, given that the base never saw it."
+            if content["exact"]
+            else "The removal is not exact."
+        )
+    if receipt := content.get("receipt"):
+        line(f"The receipt's verdict: {receipt['verdict']}.")
+    if content["store"]:
+        line("Keep the model's private store, and do not publish it. Later runs on this model need it.")
     outcome = "done" if content["goal_met"] else "goal not met"
     line(f"{content['method']}: {outcome}, in {content['seconds']:.1f} s. The model is in {out}")
 

@@ -25,7 +25,12 @@ Filter = Annotated[
 ]
 Base = Annotated[
     str | None,
-    Option("--base", metavar="MODEL", help="What MODEL was fine-tuned from, if its config does not say."),
+    Option(
+        "--base",
+        metavar="MODEL",
+        help="What MODEL was fine-tuned from, if it is not found: a file, folder, hub id, "
+        "timm name, torchvision:NAME, or none.",
+    ),
 ]
 Method = Annotated[str | None, Option("--method", metavar="NAME", help="See `unshortcut methods`.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An option of the method. Repeatable.")]
@@ -76,6 +81,10 @@ History = Annotated[
 Private = Annotated[
     str | None,
     Option("--private", metavar="PATH", help="Where to keep what must not ship. By default, in DIR.private."),
+]
+Trainer = Annotated[
+    str | None,
+    Option("--trainer", metavar="MODULE:FUNCTION", help="Your own training function, as trainer(train, seed)."),
 ]
 
 _SHARED = {

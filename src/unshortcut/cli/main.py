@@ -2,13 +2,17 @@
 
 import logging
 import sys
+import traceback
+from collections import Counter
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from unshortcut.cli import display
 from unshortcut.cli.running import BAD_INPUT
-from unshortcut.errors import InputError
+from unshortcut.errors import InputError, UserCodeError
 from unshortcut.progress import log
 
 # In the order of --help. Each is the function of that name in its file under `commands`.
@@ -20,8 +24,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A repeated flag adds up or is refused. Left to itself, the parser keeps only the last value."""
+        given = Counter(self.make_parser(ctx).parse_args(args=list(args))[2])
+        for flag, count in given.items():
+            if count > 1 and not (flag.multiple or flag.is_flag):
+                raise InputError(f"{flag.opts[0]} is given {count} times, and takes one value. Run once for each.")
+        return super().parse_args(ctx, args)
+
+
 for _name in COMMANDS:
-    app.command()(getattr(import_module(f"unshortcut.cli.commands.{_name}"), _name))
+    app.command(cls=_Command)(getattr(import_module(f"unshortcut.cli.commands.{_name}"), _name))
 
 
 def main() -> None:
@@ -33,6 +49,8 @@ def main() -> None:
     try:
         app(prog_name="unshortcut")
     except InputError as error:
+        if isinstance(error, UserCodeError):
+            traceback.print_exception(error.__cause__)
         print(f"Error: {display.printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     finally:

@@ -37,4 +37,7 @@ def show(content: Any, as_json: bool, as_text: Callable[[], None], *, goal_met: 
 def show_model(result: "unshortcut.Result", as_json: bool) -> None:
     for reason in result.record["missed"]:
         log.warning("Goal not met. %s", reason)
-    show(result.record, as_json, lambda: display.record(result.record, result.out), goal_met=result.goal_met)
+    content = result.record
+    if result.receipt is not None:
+        content = content | {"receipt": {key: result.receipt.get(key) for key in ("verdict", "replay")}}
+    show(content, as_json, lambda: display.record(content, result.out), goal_met=result.goal_met)

@@ -1,15 +1,13 @@
 """Removable models: a frozen backbone under a head that is solved from sums, with a ledger of what they hold."""
 
 import hashlib
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import load, save
+from torch import Tensor
 
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.images import Images
@@ -21,7 +19,6 @@ from unshortcut.numerics.discriminant import SufficientStatistics
 
 LEDGER_FILE = "removable.sums"
 LEDGER_VERSION = 1
-_ATTRIBUTE = "_unshortcut_ledger"
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,8 @@ class Ledger:
     hashes: Tensor
     labels: Tensor
     lengths: Tensor
+    # The row of DATA that holds each image, or -1. It is set for a subtraction, and never stored.
+    rows: Tensor | None = None
 
     @classmethod
     def of(cls, model: Classifier, images: Images) -> Self:
@@ -49,10 +48,14 @@ class Ledger:
         text = self.hashes.numpy().tobytes().hex()
         return [text[start : start + 64] for start in range(0, len(text), 64)]
 
+    def fits(self, features: Tensor, entries: Tensor | slice = slice(None)) -> bool:
+        """Whether these images still give the features that were summed."""
+        return torch.allclose(features.norm(dim=1), self.lengths[entries], rtol=1e-3)
+
     def without(self, entries: Tensor, features: Tensor) -> Self:
         """`entries` has a flag for each image of the ledger, and `features` a row for each that is set."""
         # Subtracting anything but what was added would leave a part of the image in the sums for good.
-        if not torch.allclose(features.norm(dim=1), self.lengths[entries], rtol=1e-3):
+        if not self.fits(features, entries):
             raise InputError(
                 "The images no longer give the features that they gave in training, so they cannot be subtracted. "
                 "Prepare them as then, or use --method retrain."
@@ -60,15 +63,23 @@ class Ledger:
         sums = self.sums - SufficientStatistics.of(features, self.labels[entries], len(self.sums.counts))
         if not sums.counts.any():
             raise InputError("That would remove every image that the model was trained on. Leave some.")
-        return type(self)(sums, self.hashes[~entries], self.labels[~entries], self.lengths[~entries])
+        return type(self)(sums.without_rounding(), self.hashes[~entries], self.labels[~entries], self.lengths[~entries])
 
-    def tensors(self) -> dict[str, Tensor]:
+    def to_bytes(self) -> bytes:
         entries = {"hashes": self.hashes, "labels": self.labels, "lengths": self.lengths}
-        return vars(self.sums) | entries | {"format_version": torch.tensor(LEDGER_VERSION)}
+        tensors = vars(self.sums) | entries | {"format_version": torch.tensor(LEDGER_VERSION)}
+        return save({name: tensor.contiguous() for name, tensor in tensors.items()})
 
-    def save(self, folder: Path) -> None:
-        # Loaders take any *.safetensors for weights, so this one goes by another suffix.
-        save_file({name: tensor.contiguous() for name, tensor in self.tensors().items()}, folder / LEDGER_FILE)
+    @classmethod
+    def from_bytes(cls, raw: bytes) -> Self:
+        try:
+            tensors = load(raw)
+        except SafetensorError as error:
+            raise InputError(f"Cannot read {LEDGER_FILE}: {first_line(error)}. Copy the model again.") from error
+        if tensors.get("format_version") != LEDGER_VERSION:
+            raise InputError(f"The model's {LEDGER_FILE} is of a later format. Upgrade unshortcut.")
+        sums = SufficientStatistics(tensors["counts"], tensors["totals"], tensors["products"])
+        return cls(sums, tensors["hashes"], tensors["labels"], tensors["lengths"])
 
 
 @torch.no_grad()
@@ -108,25 +119,3 @@ def is_still_frozen(model: Classifier, record: dict[str, Any]) -> bool:
     """Whether the model was trained as removable, and its backbone has not changed since."""
     recipe = record.get("recipe") or {}
     return bool(recipe.get("removable") and model.head and recipe["backbone"] == backbone_hash(model))
-
-
-def carry_ledger(module: nn.Module, ledger: Ledger | None) -> None:
-    vars(module).pop(_ATTRIBUTE, None)
-    if ledger:
-        setattr(module, _ATTRIBUTE, ledger.tensors())
-
-
-def read_ledger(source: object, module: nn.Module) -> Ledger | None:
-    """The ledger in a model's folder, or the one that a returned module carries."""
-    tensors = getattr(module, _ATTRIBUTE, None)
-    if isinstance(source, str | os.PathLike) and (file := Path(source).expanduser() / LEDGER_FILE).is_file():
-        try:
-            tensors = load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"Cannot read {file}: {first_line(error)}. Copy the model's folder again.") from error
-    if tensors is None:
-        return None
-    if tensors.get("format_version") != LEDGER_VERSION:
-        raise InputError(f"The model's {LEDGER_FILE} is of a later format. Upgrade unshortcut.")
-    sums = SufficientStatistics(tensors["counts"], tensors["totals"], tensors["products"])
-    return Ledger(sums, tensors["hashes"], tensors["labels"], tensors["lengths"])

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # The covariance gains this share of its mean variance, times features per image. Few images need more.
 SHRINKAGE = 1.0
+_CHUNK = 4096
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,30 @@ class SufficientStatistics:
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, class_count: int) -> Self:
-        features, members = features.double(), F.one_hot(labels, class_count).double()
-        return cls(members.sum(0), members.T @ features, features.T @ features)
+        counts, width = labels.bincount(minlength=class_count).double(), features.shape[1]
+        totals, products = counts.new_zeros(class_count, width), counts.new_zeros(width, width)
+        for part, its_labels in zip(features.split(_CHUNK), labels.split(_CHUNK), strict=True):
+            part = part.double()
+            totals.index_add_(0, its_labels, part)
+            products.addmm_(part.T, part)
+        return cls(counts, totals, products)
 
     def __sub__(self, other: Self) -> Self:
         counts = self.counts - other.counts
         # An emptied class would keep its rounding error.
         return type(self)(counts, (self.totals - other.totals) * (counts > 0)[:, None], self.products - other.products)
+
+    def without_rounding(self) -> Self:
+        """Fewer images than features span a subspace. Outside it lies only the rounding of a subtraction, which
+        points at the image that was subtracted."""
+        count = int(self.counts.sum())
+        if count >= len(self.products):
+            return self
+        values, vectors = torch.linalg.eigh(self.products)
+        # Rounding gives pairs of opposite eigenvalues, so the most negative one shows its size.
+        kept = values[-count:] > -4 * values[0]
+        values, span = values[-count:][kept], vectors[:, -count:][:, kept]
+        return type(self)(self.counts, self.totals @ span @ span.T, (span * values) @ span.T)
 
     def solve(self) -> tuple[Tensor, Tensor]:
         """Rows for the classes that have images: w = C⁻¹(m - g) and b = log(prior) - w·(m + g)/2.

@@ -16,22 +16,30 @@ def forget(
         list[str] | None, Option("--class", metavar="NAME", help="The class to forget. Repeatable.")
     ] = None,
     images: Annotated[
-        str | None, Option(metavar="FILE|FOLDER", help="The images to forget: a folder, or a list of paths.")
+        list[str] | None, Option(metavar="FILE|FOLDER", help="The images to forget: a folder, or a list. Repeatable.")
     ] = None,
     forget: Annotated[str | None, Option(metavar="FILTER", help="The rows to forget, such as owner=acme.")] = None,
     access: Annotated[
         str | None,
-        Option(
-            metavar="weights|outputs", help="What an attacker of the class holds. By default weights, if DATA allows."
-        ),
+        Option(metavar="weights|outputs", help="What an attacker of the class holds. By default the weights."),
     ] = None,
-    base: Annotated[
-        str | None, Option(metavar="MODEL", help="What MODEL was fine-tuned from: a timm name, a hub id or a folder.")
-    ] = None,
+    base: flags.Base = None,
     drop_output: Annotated[
         bool, Option("--drop-output", help="Also take the class's output out of the model.")
     ] = False,
-    method: flags.Method = None,
+    trainer: flags.Trainer = None,
+    max_loss: Annotated[
+        float | None, Option(metavar="POINTS", help="The accuracy that the other classes may lose. By default 2.")
+    ] = None,
+    budget: Annotated[
+        float | None, Option(metavar="SHARE", help="The most time to spend, as a share of retraining's.")
+    ] = None,
+    receipt: Annotated[
+        str | None, Option(metavar="DIR", help="Also audit the result, with a replay, and write its receipt here.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="See `unshortcut methods`, or name your own as MODULE:FUNCTION.")
+    ] = None,
     options: flags.Set = None,
     private: flags.Private = None,
     as_json: flags.Json = False,

@@ -1,0 +1,53 @@
+"""`forget --receipt`: the audit that follows a removal, in the same command."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from unshortcut.api.audit import audit
+from unshortcut.api.result import Result
+from unshortcut.api.session import DataSource, Session
+from unshortcut.api.shared import Shared
+from unshortcut.errors import InputError
+from unshortcut.models.loading import ModelSource, PathLike
+from unshortcut.outputs import OutputFolder
+
+
+def check_receipt(session: Session, receipt: PathLike, inputs: list[object], overwrite: bool) -> None:
+    """Before any work, so that a bad folder costs none."""
+    path = OutputFolder(receipt, overwrite, [*inputs, *session.listing.files]).path
+    outputs = [each.path for each in (session.output, session.private_output) if each]
+    if any(path.is_relative_to(each) or each.is_relative_to(path) for each in outputs):
+        raise InputError(f"--receipt {receipt} names the removed files, so it must lie apart from --out. Move it.")
+
+
+def with_receipt(
+    session: Session,
+    result: Result,
+    original: ModelSource,
+    data: DataSource,
+    base: ModelSource | None,
+    receipt: PathLike,
+    shared: Shared,
+) -> Result:
+    """An exact result is replayed. Any other is compared with one retrained model."""
+    passed: Shared = {**shared, "history": None}
+    cleaned: ModelSource = result.model
+    if result.out and isinstance(original, str | os.PathLike):
+        # The saved model is what ships, and it describes itself.
+        cleaned, store = result.out, result.record["store"] and session.private_output
+        passed |= {"arch": None, "labels": None, "size": None, "preprocess": None, "history": store and store.path}
+    is_replayed = result.record["replay"] is not None
+    found = audit(
+        cleaned,
+        data,
+        original=original,
+        base=base,
+        replay=is_replayed,
+        retrain=0 if is_replayed else 1,
+        trainer=session.trainer and session.trainer.code,
+        require="forgotten",
+        out=Path(receipt),
+        **passed,
+    )
+    return replace(result, receipt=found)

@@ -1,0 +1,143 @@
+"""Proving an exact result: make it again from the base, the rows that stay, the plan and the seed."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.environment import environment
+from unshortcut.api.exactness import ROWS_FILE, TrainingRows, label_keys
+from unshortcut.api.recipes import rebuild
+from unshortcut.api.session import BoundModel, Session
+from unshortcut.datasets.decoder import Decoder
+from unshortcut.datasets.images import Images
+from unshortcut.errors import InputError
+from unshortcut.models.classifier import Classifier
+from unshortcut.models.hardware import repeatable
+
+# The relative distance that rounding explains: in any tensor, and in a head that was solved from subtracted sums.
+ROUNDING, ROUNDING_OF_SUMS = 1e-6, 1e-4
+
+
+@dataclass(frozen=True)
+class Replay:
+    """`matches` is None where the same bits could not be expected. `model` is then a reference for the attacks."""
+
+    matches: bool | None
+    distance: float | None
+    reason: str
+    model: Classifier | None = None
+    # The rows that it trained on or consulted.
+    rows: Images | None = None
+
+    @property
+    def described(self) -> dict[str, Any]:
+        return {"matches": self.matches, "distance": self.distance, "reason": self.reason}
+
+
+def replay(session: Session, bound: BoundModel, base: BaseFinder, gone: Images) -> Replay:
+    """`gone` are the rows that are claimed to be removed. Neither they nor the original are read."""
+    record = bound.stored.record
+    if not (made := record.get("replay")):
+        if not record.get("exact"):
+            raise InputError("MODEL's record names no exact result, so there is nothing to replay. Use --retrain 1.")
+        return Replay(None, None, "The record does not say how the result was made. Compare it with --retrain 1.")
+    try:
+        plan, seed, expected = dict(made["plan"]), int(made["seed"]), dict(made["environment"])
+        start, rows_digest, base_digest = plan["start"], made["rows"], made["base"]
+    except (KeyError, TypeError, ValueError):
+        return Replay(False, None, "The record's account of how the result was made is incomplete.")
+    if start == "trainer" and not session.trainer:
+        raise InputError(
+            f"The model was made by a trainer, {plan.get('trainer')}. Name it with --trainer to replay it."
+        )
+    if start == "base" and base() is None:
+        raise InputError("The replay starts from the model's base, which was not found. Name it with --base.")
+    if start == "base" and base.digest != base_digest:
+        return Replay(False, None, "The base is not the one that the record names.")
+    rows = _rows_that_stay(session, bound, gone, count=made.get("row_count"))
+    if (found := TrainingRows.of(session, rows)).digest != rows_digest:
+        return Replay(
+            False,
+            None,
+            f"The record names {made.get('row_count')} rows, and they are not the {len(found.rows)} that stay in DATA. "
+            "Either some of the removed images trained the model, or DATA has changed since.",
+        )
+
+    def again() -> Classifier:
+        with repeatable(seed, session.device):
+            if start == "trainer" and session.trainer:
+                return session.trainer.train(bound, rows, seed)
+            return rebuild(bound, base() if start == "base" else None, rows, plan, seed)
+
+    model = again()
+    apart = distance(bound, model)
+    if apart <= (ROUNDING_OF_SUMS if _is_removable(record) else ROUNDING):
+        return Replay(True, apart, "Running it again from the rows that stay gave the model's weights.", model, rows)
+    changed = [key for key, value in environment(session.device).items() if expected.get(key) != value]
+    if changed:
+        reason = f"The result was made with another {' and '.join(changed)}, so the same bits cannot be expected."
+        return Replay(None, apart, reason, model, rows)
+    if (start == "trainer" or session.device.type != "cpu") and distance(
+        replace(bound, model=model), again()
+    ) > ROUNDING:
+        return Replay(None, apart, "Two runs with one seed differ, so this training cannot be repeated.", model, rows)
+    edited = start == "trainer" and session.trainer and session.trainer.code.digest != plan.get("code")
+    reason = "Running it again gave other weights." + (" The trainer's code has changed since." if edited else "")
+    return Replay(False, apart, reason, model, rows)
+
+
+@torch.no_grad()
+def distance(bound: BoundModel, model: Classifier) -> float:
+    """The largest relative difference in any tensor, so that a change to one small layer is not averaged away."""
+    ours, theirs = bound.model.module.state_dict(), model.module.state_dict()
+    if {name: each.shape for name, each in ours.items()} != {name: each.shape for name, each in theirs.items()}:
+        return 1.0
+    # A dropped output is not in the stored model, and what stands in for it was never trained.
+    layers = bound.model.linear_head.layers if bound.dropped else ()
+    heads = {tensor.data_ptr() for layer in layers for tensor in layer.parameters()}
+    kept = [index for index in range(bound.model.class_count) if index not in bound.dropped]
+    # The file may hold fewer bits than training gave.
+    stored_as = [torch.float32, *(each for each in (torch.float16, torch.bfloat16) if _all_fit(ours, each, heads))][-1]
+    largest = 0.0
+    for name, tensor in ours.items():
+        other = theirs[name].to(tensor.device)
+        if tensor.data_ptr() in heads:
+            tensor, other = tensor[kept], other[kept]
+        tensor, other = tensor.double(), (other.to(stored_as) if other.is_floating_point() else other).double()
+        largest = max(largest, ((tensor - other).norm() / (tensor.norm() + other.norm() + 1e-30)).nan_to_num(1).item())
+    return largest
+
+
+def _all_fit(state: dict[str, torch.Tensor], dtype: torch.dtype, passed_over: set[int]) -> bool:
+    weights = [each for each in state.values() if each.is_floating_point() and each.data_ptr() not in passed_over]
+    return all(torch.equal(each, each.to(dtype).to(each.dtype)) for each in weights)
+
+
+def _is_removable(record: dict[str, Any]) -> bool:
+    return bool((record.get("recipe") or {}).get("removable"))
+
+
+def _rows_that_stay(session: Session, bound: BoundModel, gone: Images, *, count: int | None) -> Images:
+    """With the store's list of rows, DATA may since have grown or been split anew."""
+    rows = bound.every_row - bound.removed - gone
+    rows -= rows.of_classes(bound.forgotten_earlier)
+    if ROWS_FILE not in bound.store:
+        train = rows.in_split("train")
+        return session.in_content_order(train if len(train) == count else train + rows.in_split("val"))
+    wanted = defaultdict(list)
+    for content, label, split in TrainingRows.from_bytes(bound.store[ROWS_FILE]).rows:
+        wanted[content, label].append(split)
+    splits = {
+        row: wanted[key].pop()
+        for row, *parts in zip(rows.rows.tolist(), session.hashes(rows), label_keys(rows), strict=True)
+        if wanted[key := tuple(parts)]
+    }
+    listing, decoder = rows.decoder.listing, rows.decoder
+    column = [splits.get(row, split) for row, split in enumerate(listing.table["split"])]
+    if column != list(listing.table["split"]):
+        listing = replace(listing, table=listing.table.assign(split=column))
+        decoder = Decoder(listing, decoder.preprocessing, decoder.device, decoder.decoding)
+    return session.in_content_order(replace(rows, decoder=decoder, rows=torch.tensor(list(splits), dtype=torch.long)))
