@@ -1,0 +1,124 @@
+"""What ships tells nothing of who was removed, and what stays private keeps them out."""
+
+import copy
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from photos import COLOURS, TINY, everything_in, in_the_sums, sha256, write_photos
+
+import unshortcut
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("private")
+
+
+@pytest.fixture(scope="module")
+def rows(folder):
+    return write_photos(folder / "data")
+
+
+@pytest.fixture(scope="module")
+def model(rows, folder):
+    return unshortcut.train(rows, removable=True, out=folder / "model", **TINY)
+
+
+@pytest.fixture(scope="module")
+def cleaned(model, rows, folder):
+    return unshortcut.forget(model.out, rows, forget="owner=acme", out=folder / "cleaned")
+
+
+def traces(content, rows):
+    hashes = list(map(sha256, rows.file_name))
+    texts = [text.encode() for text in ("acme", "photo0", *hashes)]
+    return sum(each in content for each in [*texts, *map(bytes.fromhex, hashes)])
+
+
+def test_only_the_store_names_anyone(cleaned, rows, folder, tmp_path):
+    torch.save(cleaned.model, tmp_path / "module.pt")
+    assert traces(everything_in(cleaned.out, tmp_path) + pickle.dumps(cleaned), rows) == 0
+    assert traces(everything_in(folder / "cleaned.private"), rows) > len(rows)
+    assert (folder / "cleaned.private").stat().st_mode & 0o777 == 0o700
+    public = json.loads((cleaned.out / "unshortcut.json").read_bytes())
+    assert public["history"][0]["count"] == 9 and public["history"][0]["when"]
+    assert public["store"]["digest"] == sha256(folder / "cleaned.private/history.json")
+    assert unshortcut.read(cleaned.out) == cleaned.record and cleaned.record["history"][0]["filters"] == ["owner=acme"]
+
+
+def test_a_note_that_names_a_file_or_a_filters_value_is_withheld():
+    notes = ["DATA has a copy, such as red/0.png.", "The rows of ACME were left out.", "The AUC is 0.61."]
+    record = {"history": [{"filters": ["owner=acme"], "images": []}], "notes": notes}
+    assert [text in notes for text in unshortcut.records.public_part(record)["notes"]] == [False, False, True]
+
+
+def test_a_model_with_nothing_private_has_no_store(original, manifest, tmp_path):
+    result = unshortcut.forget(original, manifest, "coat", method="mask-logit", out=tmp_path / "out")
+    assert result.record["store"] is None and [each.name for each in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("form", ["folder", "weights", "pickle"])
+def test_a_model_without_its_store_is_refused_until_the_store_is_named(form, cleaned, rows, folder, tmp_path):
+    hints = {}
+    if form == "folder":
+        alone = shutil.copytree(cleaned.out, tmp_path / "alone")
+    elif form == "pickle":
+        alone = pickle.loads(pickle.dumps(cleaned.model))
+    else:
+        alone = shutil.copy(cleaned.out / "model.safetensors", tmp_path / "v2.safetensors")
+        hints = {"arch": "test_resnet", "labels": list(COLOURS), "preprocess": cleaned.out / "config.json"}
+    request = {"images": [rows.file_name[20]], **hints}
+    with pytest.raises(unshortcut.InputError, match="--history"):
+        unshortcut.forget(alone, rows, **request)
+    with pytest.raises(unshortcut.InputError, match="another model's store"):
+        unshortcut.forget(alone, rows, history=folder / "model.private", **request)
+    later = unshortcut.forget(alone, rows, history=folder / "cleaned.private", **request).record
+    assert later["exact"] and later["details"]["remaining"] == 26 and len(later["history"]) == 2
+    assert unshortcut.audit(alone, rows, **hints)["models"]["model"]["accuracy"] > 50
+
+
+def test_history_none_goes_on_and_a_copy_in_memory_keeps_the_store(cleaned, rows, tmp_path):
+    alone = shutil.copytree(cleaned.out, tmp_path / "alone")
+    assert unshortcut.train(rows, like=alone, history="none").record["trained_rows"] == 36
+    assert unshortcut.train(rows, like=copy.deepcopy(cleaned.model)).record["trained_rows"] == 27
+
+
+def test_the_store_can_be_kept_elsewhere_and_damage_is_noticed(model, rows, cli, tmp_path):
+    rows.to_csv(data := tmp_path / "data.csv", index=False)
+    flags = ("--forget", "owner=acme", "--out", tmp_path / "out", "--private")
+    assert cli("forget", model.out, data, *flags, tmp_path / "out/inside").status == 2
+    assert cli("forget", model.out, data, *flags, tmp_path / "vault").status == 0
+    assert not (tmp_path / "out.private").exists()
+    shutil.copy(f"{model.out}.private/removable.sums", tmp_path / "vault")
+    done = cli("train", data, "--like", tmp_path / "out", "--history", tmp_path / "vault", "--out", tmp_path / "next")
+    assert done.status == 2 and "damaged, or another model's" in done.err
+
+
+def test_removed_photos_may_be_deleted_and_no_others(tmp_path):
+    rows = write_photos(tmp_path / "data", 6)
+    model = unshortcut.train(rows, removable=True, out=tmp_path / "model", **TINY).out
+    unshortcut.forget(model, rows, images=rows.file_name[:3], out=(out := tmp_path / "out"))
+    for file in rows.file_name[:3]:
+        Path(file).unlink()
+    assert unshortcut.train(rows, like=out).record["trained_rows"] == 15
+    assert unshortcut.audit(out, rows)["models"]["model"]["accuracy"] > 50
+    assert unshortcut.forget(out, rows, images=[rows.file_name[3]], out=tmp_path / "later").record["exact"]
+    assert in_the_sums(tmp_path / "later", rows.file_name[3:]) == 14
+    Path(rows.file_name[9]).unlink()
+    with pytest.raises(unshortcut.InputError, match=r"photo3\.png"):
+        unshortcut.train(rows, like=out)
+
+
+def test_a_flag_of_one_value_cannot_be_repeated(model, rows, cli, tmp_path):
+    rows.to_csv(data := tmp_path / "data.csv", index=False)
+    done = cli("forget", model.out, data, "--forget", "owner=acme", "--forget=label=red", "--out", tmp_path / "out")
+    assert done.status == 2 and "--forget is given 2 times" in done.err
+    for name, part in (("a.txt", rows[:2]), ("b.txt", rows[2:4])):
+        (tmp_path / name).write_text("\n".join(part.file_name))
+    lists = ("--images", tmp_path / "a.txt", "--images", tmp_path / "b.txt")
+    assert cli("forget", model.out, data, *lists, "--out", tmp_path / "out").status == 0
+    assert (in_the_sums(model.out, rows.file_name[:4]), in_the_sums(tmp_path / "out", rows.file_name[:4])) == (4, 0)

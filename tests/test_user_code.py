@@ -1,0 +1,138 @@
+"""The user's own trainer and method, named on the command line or passed as functions."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from by_heart import DATA, REMOVED, trained
+from photos import COLOURS, sha256, write_photos
+from torch import nn
+from torch.utils.data import Subset
+
+import unshortcut
+from unshortcut.api.user_code import load
+
+SCRIPT = """
+import numpy, timm, torch
+from PIL import Image
+
+seen = []
+
+def train(rows, seed):
+    seen.append(list(rows.file_name))
+    pixels = numpy.stack([Image.open(name).resize((32, 32)) for name in rows.file_name])
+    inputs, targets = torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1, torch.tensor(rows.target.to_list())
+    model = timm.create_model("test_resnet", num_classes=3)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(25):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+    return model
+
+def raises(*_):
+    return 1 / 0
+
+def nothing(*_):
+    pass
+
+def two_classes(*_):
+    return timm.create_model("test_resnet", num_classes=2)
+
+def another_architecture(*_):
+    return timm.create_model("test_efficientnet", num_classes=3)
+"""
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A user's folder: a training script, its manifest and the checkpoint that it saved."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "their_script.py").write_text(SCRIPT)
+    rows = write_photos(folder / "data", 10)
+    rows.loc[24:, "split"] = "test"
+    rows.to_csv(folder / "data.csv", index=False)
+    torch.manual_seed(0)
+    model = load("their_script:train", folder).function(rows[:24].assign(target=[0, 1, 2] * 8), 0)
+    torch.save(
+        {"model": model.state_dict(), "classes": list(COLOURS), "arch": "test_resnet", "img_size": 32},
+        folder / "best.pt",
+    )
+    return folder, rows
+
+
+def test_one_command_gives_a_cleaned_checkpoint_and_its_receipt(project, cli, monkeypatch, tmp_path):
+    folder, rows = project
+    monkeypatch.chdir(folder)
+    flags = ("--trainer", "their_script:train", "--json", "--out")
+    first = cli(
+        "forget", "best.pt", "data.csv", "--forget", "owner=acme", "--receipt", tmp_path / "r", *flags, tmp_path / "v2"
+    )
+    assert (first.status, first.json["method"], first.json["exact"]) == (0, "retrain", True)
+    assert (first.json["receipt"]["verdict"], first.json["receipt"]["replay"]["matches"]) == ("forgotten", True)
+    assert sorted(sys.modules["their_script"].seen[-1]) == sorted(rows.file_name[9:24])
+    assert sha256(rows.file_name[0]) in (tmp_path / "r/report.html").read_text(encoding="utf-8")
+
+    second = cli("forget", tmp_path / "v2", "data.csv", "--images", rows.file_name[9], *flags, tmp_path / "v3")
+    assert second.status == 0 and sorted(sys.modules["their_script"].seen[-1]) == sorted(rows.file_name[10:24])
+    # A record names its trainer, and never gets it imported.
+    unnamed = cli("audit", tmp_path / "v3", "data.csv", "--replay", "--out", tmp_path / "audit")
+    assert unnamed.status == 2 and "--trainer" in unnamed.err
+
+
+@pytest.mark.parametrize("flag", ["--trainer", "--method"])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("absent:train", "ModuleNotFoundError"),
+        ("their_script:absent", "AttributeError"),
+        ("their_script:raises", "return 1 / 0"),
+        ("their_script:nothing", "returned NoneType"),
+        ("their_script:two_classes", "2 outputs"),
+        ("their_script:another_architecture", "another architecture"),
+    ],
+)
+def test_code_that_fails_gives_exit_2_and_writes_nothing(flag, name, cause, project, cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(project[0])
+    done = cli("forget", "best.pt", "data.csv", "--class", "red", flag, name, "--out", tmp_path / "out")
+    assert done.status == 2 and cause in done.err and not list(tmp_path.iterdir())
+
+
+def test_a_trainer_gets_a_subset_and_one_that_cannot_repeat_itself_is_not_called_a_forgery():
+    given = []
+
+    def trainer(train, seed):
+        given.append(train)
+        model = copy.deepcopy(trained(0, len(REMOVED)))
+        model[2].bias.data += 1e-3 * len(given)
+        return model
+
+    cleaned = unshortcut.forget(trained(0), DATA, images=REMOVED, trainer=trainer).model
+    assert isinstance(given[0], Subset) and sorted(given[0].indices) == list(range(len(REMOVED), 480))
+    assert unshortcut.audit(cleaned, DATA, replay=True, trainer=trainer)["replay"]["matches"] is None
+
+
+def test_a_method_is_judged_by_the_same_goal_as_ours():
+    def idle(model, forget, retain):
+        return model
+
+    def silence(model, forget, retain):
+        (target,) = torch.cat([labels for _, labels in forget]).unique()
+        assert all(target not in labels for _, labels in retain)
+        model[2].bias.data[target] = -100
+        return nn.Sequential(model)
+
+    missed, met = (unshortcut.forget(trained(0), DATA, 0, method=method) for method in (idle, silence))
+    assert not missed.goal_met and met.goal_met and not met.record["exact"]
+    assert met.record["method"].endswith("silence") and met.model[0][2].bias[0] == -100 < trained(0)[2].bias[0]
+
+
+def test_an_edit_to_the_code_or_to_what_it_imports_is_loaded(tmp_path):
+    (tmp_path / "their_method.py").write_text("from their_settings import RATE\ndef method(): return RATE\n")
+    loaded = []
+    for rate in (1, 1, 2):
+        (tmp_path / "their_settings.py").write_text(f"RATE = {rate}\n")
+        loaded.append(load("their_method:method", tmp_path))
+    assert [each.function() for each in loaded] == [1, 1, 2]
+    assert loaded[0].digest == loaded[1].digest != loaded[2].digest
