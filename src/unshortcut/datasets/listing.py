@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -137,6 +138,10 @@ class Listing:
 
     def verify(self) -> str:
         """Check the image files, and return a hash of the rows and of the files' sizes."""
+        return self._verified
+
+    @cached_property
+    def _verified(self) -> str:
         digest = hashlib.sha256(self.table.drop(columns="file_name").to_csv(index=False).encode())
         if not self.items:
             digest.update(repr(check_pictures(self.table["file_name"], self.origin)).encode())
