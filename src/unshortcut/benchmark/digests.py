@@ -10,6 +10,7 @@ from typing import Any
 
 import unshortcut
 from unshortcut.algorithms.registry import METHODS
+from unshortcut.api import user_code
 
 _PACKAGE = Path(unshortcut.__file__).parent
 # These only show results.
@@ -42,12 +43,15 @@ def of_package(*, methods: bool) -> str:
     return _of_files({name for name in _SOURCES if methods or name not in _METHOD_FILES})
 
 
-def of_method(name: str) -> str:
-    """A registered method's file, and the other methods' files that it uses."""
+def of_method(name: str, folder: Path | None = None) -> str:
+    """A method's file and the other methods' files that it uses, or the user's own modules."""
+    if user_code.is_code(name):
+        return user_code.load(name, folder).digest
     function = METHODS[name].function
     if (file := _file_of(function.__module__)) in _METHOD_FILES:
         return _of_files(_used_by(file))
-    return digest(inspect.getsource(function))
+    # A script or a notebook has registered it.
+    return digest(user_code.load(function).digest, of_input(inspect.getfile(function)))
 
 
 def _file_of(module: str) -> str:

@@ -22,21 +22,26 @@ from unshortcut.progress import log
 
 def of_suite(suite: Suite, seed: int) -> Benchmark:
     tables = {table.name: (table.title, {key: COLUMNS[key] for key in table.columns}) for table in suite.tables}
-    return Benchmark(suite.name, suite.profile, suite.datasets, tables, asdict(suite), seed, partial(_run, suite, seed))
+    settings = {key: value for key, value in asdict(suite).items() if key != "folder"}
+    # This imports the user's code, so a mistake in it stops the run before any work.
+    named = [*(each.method for each in suite.variants.values()), *(each.trainer for each in suite.datasets.values())]
+    code = {name: digests.of_method(name, suite.folder) for name in named if name}
+    return Benchmark(
+        suite.name, suite.profile, suite.datasets, tables, settings, seed, partial(_run, suite, seed, code)
+    )
 
 
 def _run(
-    suite: Suite, seed: int, folder: Folder, sources: dict[str, Path], device: str, pool: Workers
+    suite: Suite, seed: int, code: dict[str, str], folder: Folder, sources: dict[str, Path], device: str, pool: Workers
 ) -> Iterator[Progress]:
     """The results cover every dataset that the folder holds, whichever run added it."""
     held = [name for name in suite.datasets if folder.load_data(name)]
     inputs = {name: _inputs(suite.datasets[name], folder) for name in held}
-    code = {row: digests.of_method(variant.method) for row, variant in suite.variants.items()}
     experiments = {
         cell: Experiment(suite, cell, folder, device, inputs[cell.dataset], is_pictured=cell.seed == seed)
         for cell in plan(suite, held, seed)
     }
-    keys = {cell: _key(experiment, code.get(cell.row)) for cell, experiment in experiments.items()}
+    keys = {cell: _key(experiment, code) for cell, experiment in experiments.items()}
     contents = {cell: folder.load(cell.place, key) or {"status": "pending"} for cell, key in keys.items()}
     done = {cell: content for cell, content in contents.items() if content["status"] == "done"}
     figures = {cell: compared(suite, cell, done) for cell in done}
@@ -65,12 +70,13 @@ def _inputs(dataset: Dataset, folder: Folder) -> str:
     return digests.digest(digests.of_package(methods=False), rows, dataset.attributes, dataset.train, files, hints)
 
 
-def _key(experiment: Experiment, code: str | None) -> str:
+def _key(experiment: Experiment, code: dict[str, str]) -> str:
     """A digest of all that decides a cell. The suite's other rows and its tables are no part of it."""
     suite, row, dataset = experiment.suite, experiment.cell.row, experiment.dataset
-    method = None if row == ORIGINAL else asdict(suite.variants[row])
+    variant, trainer = suite.variants.get(row), suite.trainer(dataset.name, row)
+    method = variant and (asdict(variant), code[variant.method], trainer and (trainer, code[trainer]))
     measured = sorted(suite.figures), suite.is_swept(row)
-    return digests.digest(experiment.inputs, dataset.target, dataset.forget, method, code, measured)
+    return digests.digest(experiment.inputs, dataset.target, dataset.forget, method, measured)
 
 
 def _in_order(experiments: list[Experiment], pool: Workers) -> Iterator[tuple[Cell, Measured]]:
@@ -92,6 +98,8 @@ def _in_order(experiments: list[Experiment], pool: Workers) -> Iterator[tuple[Ce
 def _announce(name: str, content: Content) -> None:
     if content["status"] == "failed":
         log.warning("%s failed: %s", name, content["error"])
+        for line in content.get("traceback", "").splitlines():
+            log.info("%s", line)
     else:
         seconds = content["record"].get("seconds", 0)
         log.info("%s: %.1f s, and %.1f s to measure.", name, seconds, content["measuring_seconds"])

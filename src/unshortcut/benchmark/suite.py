@@ -1,12 +1,15 @@
 """A suite, once its file has been read and checked."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from unshortcut.engine.job import JobKind
 
 # The row of the model that every method starts from.
 ORIGINAL = "original"
+# The method whose rows are the others' reference.
+RETRAIN = "retrain"
 # The table of every method at each of some fixed rates.
 SWEEP = "sweep"
 PLOTS = ("shortcut", "partition", "grad-cam")
@@ -68,11 +71,15 @@ class Suite:
     # The names of the plots. Stored runs hold them under this key.
     figures: list[str]
     # Where the suite's file lies, and so the user's code may too.
-    folder: str
+    folder: Path
 
     def seed_count(self, table: Table, dataset: str) -> int:
         count = self.datasets[dataset].seeds
         return min(count, table.seeds or count)
+
+    def trainer(self, dataset: str, row: str) -> str | None:
+        """The user's training function, if it makes this row."""
+        return self.datasets[dataset].trainer if row != ORIGINAL and self.variants[row].method == RETRAIN else None
 
     def is_swept(self, row: str) -> bool:
         """A point of the sweep is measured for accuracy alone."""

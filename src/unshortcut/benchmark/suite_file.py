@@ -10,9 +10,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from unshortcut.algorithms.registry import METHODS, find_method
+from unshortcut.api import user_code
 from unshortcut.api.train import DEFAULT_ARCH
 from unshortcut.benchmark.study import STUDIES
-from unshortcut.benchmark.suite import ORIGINAL, SWEEP, Dataset, Suite, Table, Variant
+from unshortcut.benchmark.suite import ORIGINAL, RETRAIN, SWEEP, Dataset, Suite, Table, Variant
 from unshortcut.benchmark.suite_keys import ModelKeys, ProfilesKeys, SuiteKeys, SweepKeys, TableKeys, require_known
 from unshortcut.engine.search import StepOptions
 from unshortcut.errors import InputError, first_line, unknown
@@ -62,7 +63,7 @@ def read_suite(file: Path, profile: str | None, seeds: int | None) -> Suite:
             swept, table = _sweep(keys.sweep, variants)
             variants |= swept
             tables.append(_table(SWEEP, table, keys, datasets, variants))
-    return Suite(file.stem, profile, datasets, variants, tables, keys.plots, str(folder))
+    return Suite(file.stem, profile, datasets, variants, tables, keys.plots, folder)
 
 
 @contextmanager
@@ -124,6 +125,10 @@ def _dataset(name: str, suite: SuiteKeys, folder: Path, seeds: int | None) -> Da
 def _variant(row: str, name: str, options: dict[str, Any], budget: dict[str, Any]) -> Variant:
     if row == ORIGINAL:
         raise InputError(f"The row {ORIGINAL!r} is the trained model. Give this one another name.")
+    if user_code.is_code(name):
+        if options:
+            raise InputError(f"{name} takes no options. Write a function for each setting, and give each a row.")
+        return Variant(name, {})
     require_known("method", [name], METHODS)
     kind = METHODS[name].options
     options = budget | options if issubclass(kind, StepOptions) else options
@@ -148,7 +153,10 @@ def _table(
     require_known("row", named, [ORIGINAL, *variants])
     rows = {dataset: [row for row in named if row not in suite.datasets[dataset].skip] for dataset in chosen}
     for dataset, its_rows in rows.items():
-        for row in filter(variants.__contains__, its_rows):
-            find_method(variants[row].method, datasets[dataset].job)
+        for variant in (variants[row] for row in its_rows if row != ORIGINAL):
+            if variant.method == RETRAIN and variant.options and datasets[dataset].trainer:
+                raise InputError(f"The trainer of {dataset} decides how it is retrained. Give retrain no options.")
+            if not user_code.is_code(variant.method):
+                find_method(variant.method, datasets[dataset].job)
     usual = [column for dataset in chosen for column in _DEFAULT_COLUMNS[datasets[dataset].job]]
     return Table(name, keys.title or name, rows, keys.columns or list(dict.fromkeys(usual)), keys.seeds)

@@ -7,7 +7,7 @@ from unshortcut.auditing.classes.verdict import verdicts
 from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.auditing.comparison import co_bum_of, drops_of
 from unshortcut.benchmark.experiments.cells import Cell
-from unshortcut.benchmark.suite import ORIGINAL, Suite
+from unshortcut.benchmark.suite import ORIGINAL, RETRAIN, Suite
 from unshortcut.metrics.co_bum import undefined
 
 Content = dict[str, Any]
@@ -15,7 +15,7 @@ Content = dict[str, Any]
 
 def references_of(suite: Suite, cell: Cell) -> list[Cell]:
     """The original, then every row that retrains."""
-    rows = (row for row, variant in suite.variants.items() if variant.method == "retrain")
+    rows = (row for row, variant in suite.variants.items() if variant.method == RETRAIN)
     return [cell.original, *(Cell(cell.dataset, cell.seed, row) for row in rows)]
 
 

@@ -3,7 +3,7 @@
 import json
 import time
 import traceback
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,11 +14,12 @@ import numpy as np
 import torch
 
 from unshortcut import records
+from unshortcut.api import user_code
 from unshortcut.api.debias import debias
 from unshortcut.api.forget import forget
 from unshortcut.api.references import base_of
 from unshortcut.api.result import Result
-from unshortcut.api.session import Session, as_names
+from unshortcut.api.session import BoundModel, Session, as_names
 from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.classes.recovery import recover
@@ -30,9 +31,10 @@ from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
 from unshortcut.datasets.filters import parse_filter
-from unshortcut.errors import InputError, first_line
+from unshortcut.errors import InputError, UserCodeError, first_line
 from unshortcut.metrics.estimates import with_intervals
 from unshortcut.models.hardware import has_bfloat16, repeatable
+from unshortcut.models.loading import load_model
 
 
 @dataclass(frozen=True)
@@ -75,25 +77,30 @@ def measure(experiment: Experiment) -> Measured:
 
 
 def failure(error: BaseException) -> Measured:
-    if isinstance(error, InputError):
-        return Measured({"status": "failed", "error": str(error)}, {})
-    content = {"status": "failed", "error": f"{type(error).__name__}: {first_line(error)}."}
-    return Measured(content | {"traceback": "".join(traceback.format_exception(error))}, {})
+    content = {"status": "failed", "error": str(error)}
+    if not isinstance(error, InputError):
+        content |= {"error": f"{type(error).__name__}: {first_line(error)}.", "traceback": _traceback(error)}
+    elif isinstance(error, UserCodeError) and error.__cause__:
+        content["traceback"] = _traceback(error.__cause__)
+    return Measured(content, {})
+
+
+def _traceback(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
 
 
 def _measure(experiment: Experiment) -> Measured:
     cell, dataset = experiment.cell, experiment.dataset
     _warm_up(experiment.device, any(variant.method == "lora" for variant in experiment.suite.variants.values()))
-    model = _original(experiment) if cell.row == ORIGINAL else _unlearn(experiment).model
-    start = time.perf_counter()
-    session = _session(
-        experiment.manifest, experiment.inputs, json.dumps(dataset.hints | {"device": experiment.device})
-    )
+    original = _original(experiment) if cell.row == ORIGINAL else experiment.original
+    result = None if cell.row == ORIGINAL else _unlearn(experiment)
+    start, shared = time.perf_counter(), json.dumps(dataset.hints | {"device": experiment.device})
+    session = _session(experiment.manifest, experiment.inputs, shared)
     conditions = parse_filter(dataset.forget) if dataset.forget else None
     with repeatable(cell.seed, session.device):
         is_swept = experiment.suite.is_swept(cell.row)
         columns = [] if is_swept else session.listing.attribute_columns(dataset.attributes)
-        bound = session.open(model)
+        bound = _bound(session, original, result) if result else session.open(original)
         rows = ScoredRows(session, bound, as_names(dataset.target), columns, cell.seed)
         subject, evidence = rows.subject(bound), {}
         figures = model_figures(subject, conditions)
@@ -108,12 +115,19 @@ def _measure(experiment: Experiment) -> Measured:
         studied = _studies(experiment, session, subject)
         is_pictured = experiment.is_pictured and "grad-cam" in experiment.suite.figures and not is_swept
         maps = paper_measures.attention(subject, conditions) if is_pictured else {}
-    record = {key: value for key, value in bound.stored.record.items() if key != "curves"}
+    # Results get published, so they name no image.
+    record = {key: value for key, value in records.public_part(bound.stored.record).items() if key != "curves"}
     content: dict[str, Any] = {"status": "done", "record": record, "figures": figures, "studies": studied} | evidence
     content |= {"class_count": len(subject.test.labels.unique()), "measuring_seconds": time.perf_counter() - start}
     # A value that JSON cannot hold must fail here, as this cell's error.
     records.to_json(content)
     return Measured(content, maps)
+
+
+def _bound(session: Session, original: str | Path, result: Result) -> BoundModel:
+    """The result, seeing the images as its original does."""
+    stored = load_model(original, session.hints, session.notes)
+    return session.join(replace(stored, module=result.model, record=result.record, mark=None))
 
 
 def _original(experiment: Experiment) -> str | Path:
@@ -130,14 +144,18 @@ def _original(experiment: Experiment) -> str | Path:
 
 
 def _unlearn(experiment: Experiment) -> Result:
-    dataset, variant = experiment.dataset, experiment.suite.variants[experiment.cell.row]
+    suite, cell, dataset = experiment.suite, experiment.cell, experiment.dataset
+    sources, variant = (experiment.original, experiment.manifest), suite.variants[cell.row]
     if not (dataset.model or Path(experiment.original).exists()):
         raise InputError("The original model could not be trained.")
-    common: dict[str, Any] = {"method": variant.method, "options": variant.options, "base": dataset.base}
-    common |= {"seed": experiment.cell.seed, "device": experiment.device, **dataset.hints}
-    if dataset.target:
-        return forget(experiment.original, experiment.manifest, dataset.target, **common)
-    return debias(experiment.original, experiment.manifest, dataset.attributes, forget=dataset.forget, **common)
+    named = {"method": variant.method, "trainer": suite.trainer(cell.dataset, cell.row)}
+    own = {key: user_code.load(name, suite.folder) for key, name in named.items() if name and user_code.is_code(name)}
+    common: dict[str, Any] = {"method": variant.method, "options": variant.options, "base": dataset.base, **own}
+    common |= {"seed": cell.seed, "device": experiment.device, **dataset.hints}
+    # To the user's own code, debiasing is forgetting the biased rows.
+    if dataset.target or own:
+        return forget(*sources, dataset.target, forget=dataset.forget, **common)
+    return debias(*sources, dataset.attributes, forget=dataset.forget, **common)
 
 
 def _studies(experiment: Experiment, session: Session, subject: Subject) -> dict[str, Any]:
