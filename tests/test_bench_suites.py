@@ -78,6 +78,8 @@ def test_a_profile_changes_only_what_it_names(tmp_path):
         (GOOD.replace("{}", "{ lr = -1 }"), "[methods.neggrad]: Option lr"),
         (f"{GOOD}[sweep]\nmethods = ['neggrad']", "needs methods and rates"),
         (f"{GOOD}[sweep]\nmethods = ['mask-logit']\nrates = [1]", "[sweep]: "),
+        (f"{GOOD}[tables.sweep]\n[sweep]\nmethods = 'neggrad'\nrates = [1]", "makes the table 'sweep'"),
+        (f"model = '~nobody-here/best.pt'\n{GOOD}", "Cannot look for"),
         (f"{GOOD}[tables.t]\nrows = ['delete']", "Unknown row 'delete'"),
         (f"{GOOD}[tables.t]\ncolumns = ['acuracy']", "Nearest: 'accuracy'"),
         (GOOD.replace("coat", "cot"), "Nearest: 'coat'"),

@@ -60,6 +60,8 @@ def read_suite(file: Path, profile: str | None, seeds: int | None) -> Suite:
             tables.append(_table(name, table, keys, datasets, variants))
     if keys.sweep:
         with _blamed(file, SWEEP):
+            if SWEEP in keys.tables:
+                raise InputError("The sweep makes the table 'sweep'. Give the one under [tables] another name.")
             swept, table = _sweep(keys.sweep, variants)
             variants |= swept
             tables.append(_table(SWEEP, table, keys, datasets, variants))
@@ -98,9 +100,7 @@ def _dataset(name: str, suite: SuiteKeys, folder: Path, seeds: int | None) -> Da
     given = {key: getattr(keys, key) or getattr(suite, key) for key in ModelKeys.model_fields if key != "train"}
     given = {key: value for key, value in given.items() if value}
     for key in given.keys() & {"model", "base", "labels", "preprocess", "label_map"}:
-        # What is no file beside the suite may be a hub id.
-        if isinstance(given[key], str) and (path := folder / Path(given[key]).expanduser()).exists():
-            given[key] = str(path)
+        given[key] = _located(given[key], folder) if isinstance(given[key], str) else given[key]
     if given and "model" not in given:
         raise InputError(f'{min(given)} describes a model of your own. Add model = "FILE", or use the table `train`.')
     if given and keys.train.arguments():
@@ -120,6 +120,15 @@ def _dataset(name: str, suite: SuiteKeys, folder: Path, seeds: int | None) -> Da
         trainer=given.pop("trainer", None),
         hints=given,
     )
+
+
+def _located(name: str, folder: Path) -> str:
+    """The absolute path of a file beside the suite or in the current folder. Anything else may be a hub id."""
+    try:
+        paths = (start / Path(name).expanduser() for start in (folder, Path.cwd()))
+        return next((str(path) for path in paths if path.exists()), name)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot look for {name[:80]!r}: {first_line(error)}.") from None
 
 
 def _variant(row: str, name: str, options: dict[str, Any], budget: dict[str, Any]) -> Variant:
