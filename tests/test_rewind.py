@@ -1,6 +1,7 @@
-"""`rewind` and `--access`: what is promised for the weights, and what is said when it cannot be had."""
+"""`rewind` and `refit`: what is promised for the weights and for accuracy, and what is said when it cannot be had."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,16 +10,23 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.recipes import rebuild
+from unshortcut.api.session import Session
 from unshortcut.models.batch_norm import adopting_statistics
+from unshortcut.models.hardware import repeatable
+from unshortcut.numerics.linear_models import fitted_temperature, logistic
 
 TRAIN, TEST = patterns(60, 0), patterns(40, 1)
+# Eight patterns that TRAIN lacks.
+OTHERS = TensorDataset(patterns(30, 5, classes=12).tensors[0][120:], torch.arange(8).repeat_interleave(30))
 ONLY_CLASS = TensorDataset(*TRAIN[:60])
 
 
 @pytest.fixture(scope="module")
 def base():
     """Trained on other patterns, under a head of its own."""
-    return trained(lambda: resnet(8), patterns(30, 5, classes=8), 30)
+    return trained(lambda: resnet(8), OTHERS, 30)
 
 
 def fine_tuned(base, data):
@@ -65,12 +73,6 @@ def test_kept_weights_are_not_said_to_be_protected():
     assert result.record["access"] == "outputs"
 
 
-def test_the_class_alone_protects_outputs_and_says_what_to_bring(model):
-    record = unshortcut.forget(model, ONLY_CLASS, 0).record
-    assert (record["method"], record["access"], record["exact"]) == ("anchored", "outputs", False)
-    assert any("Only the outputs" in note and "every class that stays" in note for note in record["notes"])
-
-
 @pytest.mark.parametrize(
     ("data", "arguments", "cause"),
     [
@@ -85,26 +87,86 @@ def test_weights_that_cannot_be_had_are_refused(model, data, arguments, cause):
         unshortcut.forget(model, data, 0, **arguments)
 
 
-def test_what_cannot_be_relearned_falls_back_unless_weights_were_asked_for():
+def faint(per_class, seed, classes=4, noise=3):
+    inputs, labels = patterns(per_class, seed, classes).tensors
+    return TensorDataset(
+        inputs + noise * torch.randn(inputs.shape, generator=torch.Generator().manual_seed(seed + 100)), labels
+    )
+
+
+def test_a_loss_beyond_the_limit_is_a_miss_that_names_the_flags_that_mend_it():
     """The original knows 24 faint classes from many images, and DATA has a few."""
-
-    def faint(per_class, seed):
-        inputs, labels = patterns(per_class, seed, classes=24).tensors
-        noise = torch.randn(inputs.shape, generator=torch.Generator().manual_seed(seed + 100))
-        return TensorDataset(inputs + 4 * noise, labels)
-
-    model, data = trained(lambda: Plain(24), faint(300, 0), 500), {"train": faint(20, 1), "val": faint(10, 2)}
-    by_default, asked = (unshortcut.forget(model, data, 0, access=access) for access in (None, "weights"))
-    assert (by_default.record["method"], by_default.record["access"]) == ("anchored", "outputs")
-    assert any("rewind missed its goal" in note for note in by_default.record["notes"])
-    assert not asked.goal_met and "suffered" in asked.record["missed"][0]
+    model = trained(lambda: Plain(24), faint(300, 0, 24, 4), 500)
+    data = {"train": faint(20, 1, 24, 4), "val": faint(10, 2, 24, 4)}
+    missed = unshortcut.forget(model, data, 0, options={"rounds": 1}).record
+    assert missed["intervals"]["accuracy_change"][1] < -2 and "--budget" in missed["missed"][0]
+    needed = max(int(re.search(r"--max-loss (\d+)", text)[1]) for text in missed["missed"])
+    accepted = unshortcut.forget(model, data, 0, options={"rounds": 1}, max_loss=needed).record
+    assert accepted["goal_met"] and accepted["accuracy_change"] == missed["accuracy_change"]
 
 
-def test_the_work_levels_off_as_data_grows(monkeypatch, base, model):
-    monkeypatch.setattr("unshortcut.algorithms.retraining.rewind.MOST_PIXELS", 0)
-    monkeypatch.setattr("unshortcut.algorithms.retraining.rewind.MOST_IMAGES", 1000)
-    few, many = (unshortcut.forget(model, patterns(count, 0), 0, base=base).record for count in (400, 1600))
-    assert few["search"][0]["steps"] == many["search"][0]["steps"]
+@pytest.mark.parametrize("has_val", [True, False])
+def test_several_rounds_are_a_function_of_the_rows_that_stay(base, has_val):
+    """A low rate needs a second round. DATA without the removed rows, in reverse, gives the same bits."""
+    train, val = faint(60, 0), {"val": faint(40, 1)} if has_val else {}
+    model, options = fine_tuned(base, train), {"lr": 1e-4, "rounds": 2}
+    result = unshortcut.forget(model, {"train": train} | val, images=range(50, 70), base=base, options=options)
+    plan = result.record["replay"]["plan"]
+    assert result.record["exact"] and plan["holds_out"] != has_val
+    assert len([stage for stage in plan["stages"] if stage["steps"] and not stage["adds_held_out"]]) == 2
+
+    def rebuilt(rows, seed=0):
+        session = Session({"train": TensorDataset(*train[rows])} | val, {"device": "cpu"})
+        with repeatable(5, session.device):
+            bound = session.open(fine_tuned(base, TRAIN))
+            return rebuild(
+                bound, BaseFinder(session, bound, base)(), session.in_content_order(bound.images), plan, seed
+            )
+
+    staying = [row for row in reversed(range(240)) if not 50 <= row < 70]
+    assert not changed(result.model.cpu(), rebuilt(staying).module)
+    assert changed(result.model, rebuilt([*staying, 50]).module)
+
+
+def test_a_budget_caps_the_images_that_are_trained_on(base, model):
+    def images_seen(budget):
+        record = unshortcut.forget(model, {"train": TRAIN, "val": TEST}, 0, base=base, budget=budget).record
+        return sum(stage["steps"] * stage["batch_size"] for stage in record["replay"]["plan"]["stages"])
+
+    assert images_seen(0.01) == 0 < images_seen(0.25) < 0.25 * 10 * 180 < images_seen(None)
+
+
+@pytest.mark.parametrize("statistics_moved", [False, True])
+def test_a_frozen_backbone_stays_frozen_and_each_image_is_read_once(base, statistics_moved):
+    model = copy.deepcopy(base).requires_grad_(False)
+    model.reset_classifier(4)
+    if statistics_moved:
+        model.train()(TRAIN.tensors[0])
+    with torch.no_grad():
+        features = model.eval().forward_head(model.forward_features(TRAIN.tensors[0]), pre_logits=True)
+        model.fc.weight[:], model.fc.bias[:] = logistic(features, TRAIN.tensors[1], 4)
+    result = unshortcut.forget(model, {"train": TRAIN, "val": TEST}, 0, base=base)
+    moved = changed(base, result.model) - {"fc.weight", "fc.bias"}
+    assert {name.rpartition(".")[2] for name in moved} - {"num_batches_tracked"} == (
+        {"running_mean", "running_var"} if statistics_moved else set()
+    )
+    assert [stage["steps"] for stage in result.record["replay"]["plan"]["stages"]] == [0]
+    assert not result.record["missed"] and result.record["exact"] and accuracy(result.model.cpu(), TEST, [0]) == 0
+
+
+def test_the_result_is_calibrated_and_its_confidence_is_reported(base):
+    data = {"train": faint(60, 0), "val": faint(100, 1)}
+    model = fine_tuned(base, data["train"])
+    result = unshortcut.forget(model, data, images=[0], base=base, options={"rounds": 1})
+    inputs, labels = data["val"].tensors
+    with torch.no_grad():
+        before, after = model(inputs), result.model.cpu()(inputs)
+    reported = result.record["accuracy"]
+    assert reported["temperature"] != 1 and fitted_temperature(after, labels) == pytest.approx(1, abs=0.03)
+    for key, logits in (("original_confidence", before), ("confidence", after)):
+        assert reported[key] == pytest.approx(logits.softmax(1).amax(1).mean().item(), abs=0.01)
+    change = 100 * ((after.argmax(1) == labels).float() - (before.argmax(1) == labels).float()).mean().item()
+    assert result.record["accuracy_change"] == pytest.approx(change, abs=1)
 
 
 def test_adopted_statistics_keep_the_function_when_training_starts():
@@ -118,10 +180,11 @@ def test_adopted_statistics_keep_the_function_when_training_starts():
         assert not torch.allclose(plain.train()(inputs), expected, atol=0.1)
 
 
-def test_a_transformer_relearns_as_many_layers_as_any_other_model():
-    """With its last quarter alone, it keeps so much of the base that attacks find more than after retraining."""
-    base = trained(lambda: transformer(8), patterns(30, 5, classes=8), 30)
-    result = unshortcut.forget(fine_tuned(base, TRAIN), TRAIN, 0, base=base)
-    moved = {name.split(".")[1] for name in changed(base, result.model) if name.startswith("blocks")}
-    assert moved == {"1", "2", "3"} and result.record["exact"]
+def test_layers_that_the_original_left_as_the_bases_stay_so():
+    base = trained(lambda: transformer(8), OTHERS, 30)
+    model = fine_tuned(base, TRAIN)
+    model.load_state_dict({name: each for name, each in base.state_dict().items() if ".mlp." in name}, strict=False)
+    result = unshortcut.forget(model, TRAIN, 0, base=base)
+    moved = changed(base, result.model)
+    assert any(".attn." in name for name in moved) and not any(".mlp." in name for name in moved)
     assert accuracy(result.model.cpu(), TEST, [0]) == 0 and accuracy(result.model, TEST, [1, 2, 3]) > 90

@@ -1,12 +1,15 @@
 """Building what a method is given, for a class and for single images."""
 
+from functools import partial
+
 import torch
 
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.recipes import recorded_recipe, retrainer
+from unshortcut.api.recipes import recorded_recipe, required_base, retrainer
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.datasets.groups import group_ids, hold_out
 from unshortcut.datasets.images import Images
+from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.goals.images import ImageGoal
 from unshortcut.engine.goals.tasks import forget_goal
 from unshortcut.engine.job import Job, Limits
@@ -42,21 +45,22 @@ def class_job(
         kind="forget",
         model=bound.model,
         original=original,
-        goal=forget_goal(bound.model, original, train, val, gone, held_out, generator),
+        goal=forget_goal(bound.model, original, train, val, gone, held_out, generator, limits.max_loss),
         train=train,
         val=val,
         to_forget=train.of_classes(targets),
         retain=train - train.of_classes(gone),
         seed=seed,
         notes=session.notes,
-        retrain=retrainer(session, bound, bound.images - bound.images.of_classes(gone), seed),
+        retrain=retrainer(session, bound, bound.images - bound.images.of_classes(gone), seed, base),
         classes=targets,
         gone=gone,
-        base=base,
+        base=partial(required_base, base),
         recipe=recorded_recipe(bound.stored),
         ledger=ledger,
         kept=session.in_content_order(bound.images - bound.images.of_classes(gone)),
         limits=limits,
+        checkpoints=Checkpoints(session.output, session.hashes),
     )
 
 
@@ -78,18 +82,21 @@ def image_job(
         kind="forget",
         model=bound.model,
         original=original,
-        goal=ImageGoal(original.predict, learned, retain, val, unseen, generator, is_exact=is_fresh),
+        goal=ImageGoal(
+            original.predict, learned, retain, val, unseen, generator, is_exact=is_fresh, max_loss=limits.max_loss
+        ),
         train=retain + learned,
         val=val,
         to_forget=learned,
         retain=retain,
         seed=session.seed,
         notes=session.notes,
-        retrain=retrainer(session, bound, kept, session.seed),
+        retrain=retrainer(session, bound, kept, session.seed, base),
         gone=bound.forgotten_earlier,
-        base=base,
+        base=partial(required_base, base),
         recipe=recorded_recipe(bound.stored),
         ledger=ledger,
         kept=session.in_content_order(kept),
         limits=limits,
+        checkpoints=Checkpoints(session.output, session.hashes),
     )

@@ -1,86 +1,160 @@
-"""Training a model's architecture again, as its record says that it was trained."""
+"""Training a model's architecture again: as its record says that it was trained, or as a plan says."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from torch import nn
-
-from unshortcut.api.history import removed_filters
+from unshortcut.api.bases import BaseFinder
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.caveats import Notes
+from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
+from unshortcut.engine.checkpoints import Checkpoints
+from unshortcut.engine.network import Network
+from unshortcut.engine.recipe import Plan, Recipe, Trained
 from unshortcut.engine.removable import backbone_hash, fit_removable, is_still_frozen
-from unshortcut.engine.training import Recipe, fit
-from unshortcut.models.base import find_base
+from unshortcut.engine.steps import Diverged
+from unshortcut.engine.training import Curves, Learner, follow, seeded
+from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.computed import deep_copy
 from unshortcut.models.stored import StoredModel
 from unshortcut.options import build_options
+from unshortcut.records.public import removed_filters
+
+NO_RECIPE = caveat("recipe-unknown")
+FROM_NOISE = caveat("trained-from-noise")
+KEPT_FROZEN = caveat("backbone-kept-frozen")
 
 # Arguments of `train` that learn the embedded images in seconds, with no download.
-TINY_RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "lr": 3e-3, "batch_size": 32, "pretrained": False}
+TINY_RECIPE: dict[str, Any] = {"arch": "test_resnet", "size": 32, "epochs": 6, "lr": 3e-3, "batch_size": 32}
+TINY_RECIPE |= {"pretrained": False, "augment": False}
+# What a stored recipe means where it lacks these settings.
+UNSTATED = {"mirror": True, "warmup": 0, "depth_decay": 1, "fit_head": False}
 
 
 def recorded_recipe(stored: StoredModel, changes: dict[str, Any] | None = None) -> Recipe:
-    """train's defaults stand in for what the record does not say."""
-    known = {field.name for field in fields(Recipe)}
-    recorded = {key: value for key, value in (stored.record.get("recipe") or {}).items() if key in known}
-    return build_options(Recipe, recorded | (changes or {}), "train")
+    """train's defaults stand in where the record has no recipe."""
+    known, recorded = {field.name for field in fields(Recipe)}, stored.record.get("recipe")
+    settings = {key: value for key, value in (UNSTATED | recorded).items() if key in known} if recorded else {}
+    return build_options(Recipe, settings | (changes or {}), "train")
 
 
-def recipe_like(stored: StoredModel, changes: dict[str, Any], notes: Notes) -> Recipe:
-    if not stored.record.get("recipe"):
-        notes.add("The model's record has no training recipe, so train's defaults were used.")
-    recipe = recorded_recipe(stored, changes)
-    is_known = stored.format.pretrained_name or stored.record.get("base") is not None or is_removable(stored)
-    if recipe.pretrained and not is_known:
-        notes.add("The weights that this model started from are unknown, so training starts from random ones.")
-        return replace(recipe, pretrained=False)
-    return recipe
-
-
-def untrained_like(stored: StoredModel, class_count: int, recipe: Recipe) -> nn.Module:
-    if recipe.pretrained and (named := stored.record.get("base")) is not None:
-        base = find_base(stored, named, Notes())
-        assert base is not None
-        return base
-    return stored.format.untrained(stored.module, class_count, recipe.pretrained)
+def required_base(base: BaseFinder) -> Classifier | None:
+    """The base, or None. Noise never stands in for a base that the model names."""
+    if base.problem:
+        raise InputError(base.problem)
+    return base()
 
 
 def is_removable(stored: StoredModel) -> bool:
     return bool((stored.record.get("recipe") or {}).get("removable"))
 
 
-def frozen_like(bound: BoundModel, recipe: Recipe) -> nn.Module:
-    """A backbone that never saw the user's data: a removable model's own, or else a fresh one."""
-    if is_still_frozen(bound.model, bound.stored.record):
-        return deep_copy(bound.model.module, bound.model.module)
-    return untrained_like(bound.stored, bound.model.class_count, recipe)
+def rebuild(bound: BoundModel, base: Classifier | None, kept: Images, plan: dict[str, Any], seed: int) -> Classifier:
+    """The weights that `plan` gives from the base and the rows that stay. `bound` serves only as an architecture."""
+    chosen, train = Plan.from_json(plan), kept.in_split("train")
+    if chosen.start == "base" and base is None:
+        raise InputError("The model started from a base, which cannot be had. Name it with --base.")
+    model = _start(
+        bound, base if chosen.start == "base" else None, seed if chosen.backbone_seed is None else chosen.backbone_seed
+    )
+    if chosen.backbone_seed is None:
+        follow(chosen, model, train, seed)
+    else:
+        fit_removable(model, train)
+    return model
 
 
-def describe(recipe: Recipe, model: Classifier, without: list[str], *, removable: bool = False) -> dict[str, Any]:
-    frozen = {"removable": True, "backbone": backbone_hash(model)} if removable else {}
-    return asdict(recipe) | {"lr": recipe.rate_for(model), "without": without} | frozen
+def train_like(
+    session: Session,
+    bound: BoundModel,
+    base: BaseFinder,
+    kept: Images,
+    seed: int,
+    changes: dict[str, Any] | None = None,
+    *,
+    share: float = 1.0,
+    removable: bool | None = None,
+    curves_by: Sequence[str] | None = None,
+) -> Trained:
+    """A new model of `bound`'s architecture, by its recipe with `changes`, from the train and val rows of `kept`.
+
+    `share` cuts the training short. With `curves_by`, each epoch is scored by class and by those columns.
+    """
+    bound.require_store()
+    recipe, kept = recorded_recipe(bound.stored, changes), session.in_content_order(kept - bound.removed)
+    train, val, filters = kept.in_split("train"), kept.in_split("val"), removed_filters(bound.stored.record)
+    removable = is_removable(bound.stored) if removable is None else removable
+    if not bound.stored.record.get("recipe"):
+        session.notes.add(NO_RECIPE, "The model's record has no training recipe, so train's defaults were used.")
+    if removable and is_still_frozen(bound.model, bound.stored.record):
+        # Its hash shows that this backbone never learned from DATA.
+        model = bound.model.copy()
+        seed = bound.stored.record["recipe"].get("backbone_seed", bound.stored.record["seed"])
+    else:
+        start = required_base(base) if recipe.pretrained else None
+        if start is None and (changes or {}).get("pretrained"):
+            raise InputError("The model descends from no known pretrained weights. Name them with --base.")
+        if recipe.pretrained and start is None:
+            text = "The weights that this model started from are unknown, so training starts from random ones."
+            session.notes.add(FROM_NOISE, f"{text} If it was fine-tuned, name its base with --base.")
+        model, recipe = _start(bound, start, seed), replace(recipe, pretrained=start is not None)
+    origin: Literal["base", "noise"] = "base" if recipe.pretrained else "noise"
+    if removable:
+        ledger = fit_removable(model, train)
+        described = asdict(recipe) | {"without": filters, "removable": True}
+        described |= {"backbone": backbone_hash(model), "backbone_seed": seed}
+        plan = Plan(origin, backbone_seed=seed)
+        return Trained(model, described, plan, val_accuracy=_accuracy(model, val), ledger=ledger)
+    learner = Learner(model, train, seed, Checkpoints(session.output, session.hashes))
+    recipe = recipe.settled(model, train)
+    *head, training = recipe.stages(len(train), model.class_count, share)
+    frozen = None
+    for stage in head:
+        learner.run(stage)
+        frozen = (_accuracy(model, val), model.snapshot()) if model.head and len(val) else None
+    try:
+        learner.run(training, val=None if curves_by is None else val, columns=curves_by or ())
+        missed = _worse_than_guessing(learner.curves, model.class_count)
+    except Diverged:
+        missed = ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."]
+    accuracy = _accuracy(model, val)
+    if frozen and frozen[0] is not None and accuracy is not None and frozen[0] > accuracy:
+        session.notes.add(
+            KEPT_FROZEN,
+            f"The frozen backbone scored {frozen[0]:.1f}% on the val rows and the fine-tuned one {accuracy:.1f}%, "
+            "so only the head was kept.",
+        )
+        learner.go_back(frozen[1], len(head))
+        accuracy = frozen[0]
+    plan, described = Plan(origin, learner.stages), asdict(recipe) | {"without": filters}
+    return Trained(model, described, plan, learner.curves, missed, accuracy, selected_on_val=frozen is not None)
 
 
 def retrainer(
-    session: Session, bound: BoundModel, kept: Images, seed: int
-) -> Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]:
+    session: Session, bound: BoundModel, kept: Images, seed: int, base: BaseFinder | None = None
+) -> Callable[[dict[str, Any], float], Trained]:
     """Trains on every kept train row, those held out for validation included, as the original was."""
+    finder = base or BaseFinder(session, bound, None)
+    return lambda changes, share: train_like(session, bound, finder, kept, seed, changes, share=share)
 
-    def retrain(changes: dict[str, Any]) -> tuple[Classifier, dict[str, Any]]:
-        recipe, filters = recipe_like(bound.stored, changes, session.notes), removed_filters(bound.stored.record)
-        train = (kept - bound.removed).in_split("train")
-        torch.manual_seed(seed)
-        if is_removable(bound.stored):
-            model = Classifier(frozen_like(bound, recipe), bound.model.example)
-            fit_removable(model, train)
-            return model, describe(recipe, model, filters, removable=True)
-        model = Classifier(untrained_like(bound.stored, bound.model.class_count, recipe), bound.model.example)
-        if fit(model, train, kept[:0], recipe, seed).diverged:
-            session.notes.add("Training diverged, so the last finite epoch's weights were kept. Lower lr.")
-        return model, describe(recipe, model, filters)
 
-    return retrain
+def _start(bound: BoundModel, base: Classifier | None, seed: int) -> Classifier:
+    if base:
+        return base.copy()
+    with seeded(seed, bound.model.device):
+        return Classifier(
+            bound.stored.format.untrained(bound.model.module, bound.model.class_count, False), bound.model.example
+        )
+
+
+def _accuracy(model: Classifier, val: Images) -> float | None:
+    return 100 * val.task.correct(Network(model).predict(val), val.truth).double().mean().item() if len(val) else None
+
+
+def _worse_than_guessing(curves: Curves, class_count: int) -> list[str]:
+    last = [point for point in curves if point["split"] == "train" and point["epoch"] == curves[-1]["epoch"]]
+    loss = sum(point["loss"] * point["count"] for point in last) / max(sum(point["count"] for point in last), 1)
+    if loss > 3 * math.log(class_count):
+        return [f"The last epoch's loss, {loss:.3g}, is far worse than guessing. Lower --lr."]
+    return []

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut import records
-from unshortcut.api.recipes import retrainer
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.recipes import train_like
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.auditing.classes.verdict import REMEMBERED_ABOVE
 from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
-from unshortcut.models.base import find_base
-from unshortcut.models.classifier import Classifier
 from unshortcut.models.loading import ModelSource
 from unshortcut.models.stored import weights_hash
 from unshortcut.progress import log
@@ -64,8 +63,8 @@ def base_of(session: Session, bound: dict[str, BoundModel], given: ModelSource |
     record = child.stored.record
     if "base" in bound["model"].stored.record:
         record = record | {"base": bound["model"].stored.record["base"]}
-    module = find_base(replace(child.stored, record=record), given, session.notes)
-    return None if module is None else replace(child, model=Classifier(module, child.model.example))
+    found = BaseFinder(session, replace(child, stored=replace(child.stored, record=dict(record))), given)()
+    return None if found is None else replace(child, model=found)
 
 
 def train_references(
@@ -86,13 +85,14 @@ def train_references(
             f"--retrain needs the training images, and DATA has no train rows of {name!r}. "
             "Add them, or pass a reference as --retrained."
         )
-    if base is not None:
-        template = replace(template, stored=replace(template.stored, record=template.stored.record | {"base": base}))
+    template = replace(template, stored=replace(template.stored, record=dict(template.stored.record)))
+    finder = BaseFinder(session, template, base)
     references = []
     for turn in range(count):
         log.info("Training reference %d of %d.", turn + 1, count)
         own_seed = (seed + FIRST_SEED + turn) % 2**32
-        model, recipe = retrainer(session, template, kept, own_seed)({})
+        trained = train_like(session, template, finder, kept, own_seed)
+        model, recipe = trained.model, trained.recipe
         record: dict[str, Any] = {"format_version": records.FORMAT_VERSION, "job": "train", "method": "train"}
         record |= {"seed": own_seed, "recipe": recipe}
         record |= {"forgotten_classes": [template.classes.name(index) for index in gone]}

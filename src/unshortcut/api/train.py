@@ -1,28 +1,28 @@
-import math
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Unpack
 
 import numpy as np
-import torch
 
-from unshortcut.api.history import Removal, hashed_kind, removed_filters
-from unshortcut.api.recipes import describe, frozen_like, is_removable, recipe_like, untrained_like
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.history import Removal
+from unshortcut.api.recipes import is_removable, train_like
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.datasets.copies import hashes_of
+from unshortcut.caveats import caveat
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import ImageNames, name_images
-from unshortcut.engine.network import Network
-from unshortcut.engine.removable import fit_removable
-from unshortcut.engine.training import Recipe, Training, fit
+from unshortcut.engine.recipe import Recipe
 from unshortcut.errors import InputError
+from unshortcut.models.bases.search import is_from_scratch
 from unshortcut.models.formats.timm import new_timm
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
+
+UNSCORED = caveat("trained-without-val")
 
 DEFAULT_ARCH = "resnet18.a1_in1k"
 
@@ -39,7 +39,12 @@ def train(
     weight_decay: float | None = None,
     pretrained: bool | None = None,
     augment: bool | None = None,
+    mirror: bool | None = None,
+    warmup: float | None = None,
+    depth_decay: float | None = None,
+    fit_head: bool | None = None,
     like: ModelSource | None = None,
+    base: ModelSource | None = None,
     without: Names = None,
     without_images: ImageNames = None,
     removable: bool | None = None,
@@ -48,110 +53,113 @@ def train(
 ) -> Result:
     """Train a timm classifier, or with `like`, another model's architecture by its recipe.
 
-    `without` leaves out classes or filtered rows. A class that is left out keeps its output.
-    `removable` fits only the head, in closed form, so that `forget` can take images out of it exactly.
+    Args:
+        data: A folder of class folders, a manifest, a DataFrame, or Datasets.
+        out: The folder to write. A run that was killed goes on from its last epoch when it is repeated.
+        private: Where the private store goes, if the model needs one. By default beside `out`.
+        epochs: By default 10.
+        lr: The peak rate. By default it suits the size of the pretrained weights, and is 1e-3 from random ones.
+        batch_size: By default 64.
+        weight_decay: AdamW's, by default 1e-3.
+        pretrained: Start from timm's weights (the default) or from random ones.
+        augment: Random crops. By default on for pictures, and off for a Dataset's tensors.
+        mirror: Random flips with the crops. By default on unless the classes have a handedness, as digits do.
+        warmup: The share of the steps over which the rate rises, by default 0.05.
+        depth_decay: The first layer's rate as a share of the last one's. By default 1 with BatchNorm, else 0.1.
+        fit_head: Fit the head on a pretrained model's features first. On by default.
+        like: A model whose architecture and recipe to use. What was removed from it stays out.
+        base: The weights that `like` was fine-tuned from, where they cannot be found unasked.
+        without: Classes or filters to leave out. A class that is left out keeps its output.
+        without_images: Images to leave out, with their copies.
+        removable: Fit only the head, in closed form, so that `forget` can take images out of it exactly.
+        attributes: Columns to break the learning curves down by.
+
+    Example:
+        >>> reference = unshortcut.train(data, like=model, without="coat", epochs=1, out=out)
+        >>> reference.record["forgotten_classes"]
+        ['coat']
     """
     session = Session(
-        data,
-        shared,
-        out=out,
-        private=private,
-        other_inputs=[like, without_images],
-        multi_label=True,
+        data, shared, out=out, private=private, other_inputs=[like, base, without_images], multi_label=True
     )
     given = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "weight_decay": weight_decay}
-    given |= {"pretrained": pretrained, "augment": augment}
+    given |= {"pretrained": pretrained, "augment": augment, "mirror": mirror, "warmup": warmup}
+    given |= {"depth_decay": depth_decay, "fit_head": fit_head}
     changes = {key: value for key, value in given.items() if value is not None}
     recipe = build_options(Recipe, changes, "train")
-    arch, size = session.hints.arch, session.hints.size
-    if size is not None and size < 1:
-        raise InputError(f"--size must be at least 1, but got {size}.")
+    if base is not None and like is None:
+        raise InputError("--base names what the model in --like started from. To choose new weights, use --arch.")
     if attributes is None:
         columns = [c for c in session.listing.likely_attributes() if (session.listing.table[c] != "").all()]
     else:
         columns = session.listing.attribute_columns(as_names(attributes))
     with repeatable(session.seed, session.device):
-        if like is None:
-            names = sorted(
-                {session.label_map.get(label, label) for label in session.listing.label_names()},
-                key=_natural,
-            )
-            if len(names) < 2:
-                raise InputError(f"Training needs two classes or more, and DATA has only {names[0]!r}.")
-            bound = session.join(
-                new_timm(arch or DEFAULT_ARCH, names, size, recipe.pretrained, session.listing.multi_label)
-            )
-        else:
-            template = session.open(like)
-            recipe = recipe_like(template.stored, changes, session.notes)
-            torch.manual_seed(session.seed)
-            removable = is_removable(template.stored) if removable is None else removable
-            count = template.model.class_count
-            module = frozen_like(template, recipe) if removable else untrained_like(template.stored, count, recipe)
-            bound = session.join(replace(template.stored, module=module))
+        bound = _new(session, recipe) if like is None else session.open(like)
+        if pretrained and base is None and is_from_scratch(bound.stored):
+            bound = _pretrained_twin(session, bound)
+        removable = is_removable(bound.stored) if removable is None else removable
+        if removable and (idle := sorted(changes.keys() - {"pretrained"})):
+            flag = idle[0].replace("_", "-")
+            raise InputError(f"--removable solves the head without steps, so --{flag} does not apply.")
         classes, filters = _exclusions(bound, as_names(without))
         data_hash = session.listing.verify()
         gone, filtered = list(dict.fromkeys(bound.forgotten_earlier + classes)), _matched(bound.images, filters)
-        rows, hashes = bound.images - bound.images.of_classes(gone) - filtered, hashes_of(filtered)
-        if without_images is not None:
-            named = name_images(bound.every_row, without_images, None, session.notes)
-            rows, hashes = rows - named.rows, hashes + named.hashes
+        named = None if without_images is None else name_images(bound.every_row, without_images, None, session.notes)
+        rows = bound.images - bound.images.of_classes(gone) - filtered - (named.rows if named else filtered)
         names = [bound.classes.name(index) for index in classes]
-        removal = Removal(names, filters, hashes, hashed_kind(filtered))
-        start = time.perf_counter()
-        ledger, val = None, rows.in_split("val")
-        if removable:
-            _require_no_steps(changes)
-            ledger, training = fit_removable(bound.model, rows.in_split("train")), Training([])
-        else:
-            training = fit(bound.model, rows.in_split("train"), val, recipe, session.seed, columns)
+        removal = Removal.of(session, filtered, classes=names, filters=filters, named=named)
+        if removable or removal.images:
+            session.reserve_store()
+        finder, start = BaseFinder(session, bound, base), time.perf_counter()
+        trained = train_like(
+            session, bound, finder, rows, session.seed, changes, removable=removable, curves_by=columns
+        )
         seconds = time.perf_counter() - start
-        validation = _validation(session, bound, training, val)
-    described = describe(
-        recipe,
-        bound.model,
-        list(dict.fromkeys(removed_filters(bound.stored.record) + filters)),
-        removable=bool(removable),
+        if trained.val_accuracy is None:
+            session.notes.add(
+                UNSCORED, "DATA has no val rows and nothing was held out, so accuracy on unseen images is not known."
+            )
+        described = trained.recipe | {"without": list(dict.fromkeys(trained.recipe["without"] + filters))}
+        fields: dict[str, Any] = {"job": "train", "method": "train", "options": described, "seed": session.seed}
+        fields |= {"seconds": seconds, "goal_met": not trained.missed, "missed": trained.missed, "recipe": described}
+        fields |= {"curves": trained.curves, "forgotten_classes": [bound.classes.name(index) for index in gone]}
+        fields |= {"exact": True, "access": "weights", "plan": trained.plan.described, "consulted": finder.consulted}
+        fields |= {"validation": {} if trained.val_accuracy is None else {"accuracy": trained.val_accuracy}}
+        fields |= {"fitted_on_val": False, "selected_on_val": trained.selected_on_val}
+        fields |= {"hashes": {"weights": None, "data": data_hash}}
+        used = finder if trained.plan.start == "base" and finder() else None
+        fields |= {"base": used.name} if used and used.name else {}
+        result = replace(bound, model=trained.model, stored=replace(bound.stored, module=trained.model.module))
+        return finish(session, result, fields, removal, ledger=trained.ledger, kept=rows, base=used)
+
+
+def _new(session: Session, recipe: Recipe) -> BoundModel:
+    """An untrained timm model whose record holds the recipe, so that it is trained as any other is trained again."""
+    size, labels = session.hints.size, session.listing.label_names()
+    if size is not None and size < 1:
+        raise InputError(f"--size must be at least 1, but got {size}.")
+    names = sorted({session.label_map.get(label, label) for label in labels}, key=_natural)
+    if len(names) < 2:
+        raise InputError(f"Training needs two classes or more, and DATA has only {names[0]!r}.")
+    bound = session.join(
+        new_timm(session.hints.arch or DEFAULT_ARCH, names, size, recipe.pretrained, session.listing.multi_label)
     )
-    missed = _missed(training, bound.model.class_count)
-    fields = {"job": "train", "method": "train", "options": described, "seed": session.seed, "seconds": seconds}
-    fields |= {"goal_met": not missed, "missed": missed, "recipe": described, "curves": training.curves}
-    fields |= {"forgotten_classes": [bound.classes.name(index) for index in gone], "exact": True, "access": "weights"}
-    fields |= {"validation": validation, "fitted_on_val": False, "selected_on_val": False}
-    fields |= {"base": bound.stored.record["base"]} if "base" in bound.stored.record else {}
-    return finish(session, bound, fields | {"hashes": {"weights": None, "data": data_hash}}, removal, ledger=ledger)
+    bound.stored.record["recipe"] = asdict(recipe)
+    return bound
 
 
-def _require_no_steps(changes: dict[str, Any]) -> None:
-    if idle := sorted(changes.keys() - {"pretrained"}):
-        raise InputError(f"--removable solves the head without steps, so --{idle[0].replace('_', '-')} does not apply.")
-
-
-def _validation(session: Session, bound: BoundModel, training: Training, val: Images) -> dict[str, float]:
-    if not len(val):
-        session.notes.add("DATA has no val rows and nothing was held out, so accuracy on unseen images is not known.")
-        return {}
-    last = [p for p in training.curves if p["split"] == "val" and p["epoch"] == training.curves[-1]["epoch"]]
-    if last:
-        return {"accuracy": sum(p["accuracy"] * p["count"] for p in last) / sum(p["count"] for p in last)}
-    return {"accuracy": 100 * val.task.correct(Network(bound.model).predict(val), val.truth).double().mean().item()}
+def _pretrained_twin(session: Session, bound: BoundModel) -> BoundModel:
+    """The published weights of a model that itself began from random ones."""
+    stored = bound.stored
+    module = stored.format.untrained(stored.module, bound.model.class_count, True)
+    record = {key: value for key, value in stored.record.items() if key != "base"}
+    record["recipe"] = (record.get("recipe") or asdict(Recipe())) | {"pretrained": True, "fit_head": True}
+    return session.join(replace(stored, module=module, record=record))
 
 
 def _matched(images: Images, filters: list[str]) -> Images:
     hits = [matching(images.table, parse_filter(text)) for text in filters]
     return images[np.any(hits, axis=0)] if hits else images[:0]
-
-
-def _missed(training: Training, class_count: int) -> list[str]:
-    if training.diverged:
-        return ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."]
-    if not training.curves:
-        return []
-    last = [p for p in training.curves if p["split"] == "train" and p["epoch"] == training.curves[-1]["epoch"]]
-    loss = sum(point["loss"] * point["count"] for point in last) / sum(point["count"] for point in last)
-    if loss > 3 * math.log(class_count):
-        return [f"The last epoch's loss, {loss:.3g}, is far worse than guessing. Lower --lr."]
-    return []
 
 
 def _exclusions(bound: BoundModel, without: list[str]) -> tuple[list[int], list[str]]:

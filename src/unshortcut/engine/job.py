@@ -10,10 +10,12 @@ from torch import Tensor
 from unshortcut.caveats import Notes
 from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
+from unshortcut.engine import ranks
+from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.goals.goal import Goal
 from unshortcut.engine.network import FrozenModel, Network
+from unshortcut.engine.recipe import Recipe, Trained
 from unshortcut.engine.removable import Ledger
-from unshortcut.engine.training import Recipe
 from unshortcut.models.classifier import Classifier
 
 JobKind = Literal["forget", "debias"]
@@ -43,8 +45,8 @@ class Job:
     retain: Images
     seed: int
     notes: Notes
-    # Trains the architecture anew without the rows to forget, given changes to its recipe.
-    retrain: Callable[[dict[str, Any]], tuple[Classifier, dict[str, Any]]]
+    # Trains the architecture anew without the rows to forget, given changes to its recipe and the share of its steps.
+    retrain: Callable[[dict[str, Any], float], Trained]
     # The outputs to forget now, and those together with the ones forgotten earlier.
     classes: list[int] = field(default_factory=list)
     gone: list[int] = field(default_factory=list)
@@ -59,6 +61,7 @@ class Job:
     # Every train and val row that stays, in an order that depends on their content alone.
     kept: Images | None = None
     limits: Limits = Limits()
+    checkpoints: Checkpoints | None = None
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(self.seed)
@@ -77,7 +80,7 @@ class Job:
         return self._networks[share]
 
     def batches(self, images: Images, size: int) -> Iterator[Images]:
-        return images.batches(size, self.generator)
+        return images.batches(size, self.generator, ranks.share)
 
     def reset(self) -> None:
         """Back to the original weights and to the start of the random sequence."""
@@ -93,6 +96,16 @@ class Job:
         body = [paths.get(layer, "?") for layer in self.model.weight_layers if layer not in head]
         moved = [place for place, path in enumerate(body) if any(name.startswith(path) for name in changed)]
         return 1 - moved[0] / len(body) if moved else 0.0
+
+    def changed_only_head(self) -> bool:
+        """Whether `predict_by_head` gives the model's logits."""
+        if not self.model.head or type(self.model.module) is not type(self.original.model.module):
+            return False
+        state = self.model.module.state_dict(keep_vars=True)
+        head = {id(each) for layer in self.model.head.layers for each in layer.parameters()}
+        return state.keys() == self._start.keys() and all(
+            id(each) in head or torch.equal(each, self._start[name]) for name, each in state.items()
+        )
 
     def without_gone(self, logits: Tensor) -> Tensor:
         """The logits with no chance left for a forgotten class."""

@@ -33,7 +33,12 @@ def gradient(loss: Tensor, parameters: Sequence[Tensor], *, keep_graph: bool = F
 
 def map_images(images: Images, compute: Callable[[Images], Tensor], description: str = "Evaluating") -> Tensor:
     """One row of results per image, on the CPU, computed a chunk at a time and shared among the ranks."""
-    parts = [compute(chunk).detach().cpu() for chunk in track(ranks.share(images).chunks(CHUNK_SIZE), description)]
+    parts: list[Tensor] = []
+    for chunk in track(ranks.share(images).chunks(CHUNK_SIZE), description):
+        part = compute(chunk).detach()
+        parts.append(part.to("cpu", non_blocking=part.is_cuda))
+    if images.decoder.device.type == "cuda":
+        torch.cuda.synchronize(images.decoder.device)
     parts = ranks.join_shares(parts)
     return torch.cat(parts) if parts else torch.empty(0)
 

@@ -45,6 +45,13 @@ def wait_for_all() -> None:
         dist.barrier()
 
 
+def from_rank_zero(value: Any) -> Any:
+    values = [value]
+    if _joined:
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
 def share(images: Images) -> Images:
     if not _joined:
         return images

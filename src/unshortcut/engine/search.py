@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from unshortcut.caveats import caveat
 from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Gradient, Network
@@ -16,6 +17,7 @@ from unshortcut.progress import track
 
 Descent = Callable[[], Iterator[Gradient]]
 
+DIVERGED = caveat("steps-diverged", "missed")
 RATE_FACTOR = 3.0
 # A run this short overshoots its stopping point.
 FEW_STEPS = 8
@@ -115,7 +117,7 @@ def tune(
         rate = math.sqrt((too_low or too_high / RATE_FACTOR**2) * (too_high or too_low * RATE_FACTOR**2))
     job.model.restore(best.weights if best else start)
     if best is None:
-        job.notes.add("The steps diverged, so the weights were rolled back to the original's. Lower lr.")
+        job.notes.add(DIVERGED, "The steps diverged, so the weights were rolled back to the original's. Lower lr.")
         return Outcome(job.goal.check(network.predict), {"steps": 0}, search)
     return Outcome(best.check, {"lr": best.lr, "steps": best.steps}, search)
 

@@ -1,4 +1,4 @@
-"""Moving BatchNorm layers to new data without changing what they compute."""
+"""Moving BatchNorm layers to new data."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,11 +9,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 @contextmanager
-def adopting_statistics(modules: Iterable[nn.Module], kept: float = 1.0) -> Iterator[None]:
+def adopting_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Each layer takes the statistics of what it sees in this block, and its scale and shift make up for that.
 
     Training normalises by the batch. On data unlike the base's, that alone would undo much of what the base knows.
-    With `kept` below 1, only that share of the change is made up for.
     """
     sums: dict[_BatchNorm, Tensor] = {}
 
@@ -31,14 +30,27 @@ def adopting_statistics(modules: Iterable[nn.Module], kept: float = 1.0) -> Iter
         yield
     for norm, (count, total, squares) in sums.items():
         mean = total / count
-        _adopt(norm, mean.to(norm.weight), (squares / count - mean**2).clamp(min=0).to(norm.weight), kept)
+        _adopt(norm, mean.to(norm.weight), (squares / count - mean**2).clamp(min=0).to(norm.weight))
+
+
+@contextmanager
+def renewing_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Each layer takes the statistics of the last batch that it sees in this block, and keeps its scale and shift."""
+    momenta = {module: module.momentum for module in modules if isinstance(module, _BatchNorm)}
+    for norm in momenta:
+        norm.training, norm.momentum = True, 1.0
+    try:
+        yield
+    finally:
+        for norm, momentum in momenta.items():
+            norm.training, norm.momentum = False, momentum
 
 
 @torch.no_grad()
-def _adopt(norm: _BatchNorm, mean: Tensor, variance: Tensor, kept: float) -> None:
+def _adopt(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
     spread = (norm.running_var + norm.eps).sqrt()
-    norm.bias.add_(kept * norm.weight * (mean - norm.running_mean) / spread)
-    norm.weight.mul_(((variance + norm.eps).sqrt() / spread) ** kept)
+    norm.bias.add_(norm.weight * (mean - norm.running_mean) / spread)
+    norm.weight.mul_((variance + norm.eps).sqrt() / spread)
     norm.running_mean.copy_(mean)
     norm.running_var.copy_(variance)

@@ -1,9 +1,16 @@
 """Linear classifiers on frozen features."""
 
+import math
+
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+# The prior variance of a logit.
+LOGIT_VARIANCE = 16.0
+LOGISTIC_ITERATIONS, LOGISTIC_ROWS = 60, 8192
+MOST_TEMPERATURE = 10.0
 LASSO_ITERATIONS = 150
 REWEIGHTED_ITERATIONS = (25, 8, 8, 8, 8)
 
@@ -44,6 +51,55 @@ def ridge_scores(known: Tensor, labels: Tensor, unknown: Tensor) -> Tensor:
     known, unknown = standardised(torch.cat([known, unknown])).split([len(known), len(unknown)])
     matrix, bias = ridge(known, F.one_hot(labels), known.shape[1])
     return unknown @ matrix + bias
+
+
+def logistic(features: Tensor, truth: Tensor, class_count: int, *, has_bias: bool = True) -> tuple[Tensor, Tensor]:
+    """Minimise the sum of cross-entropies + width |W|^2 / (2 LOGIT_VARIANCE), on features scaled to a spread of 1.
+
+    `truth` is a class for each row, or a row of flags for the multi-label task. Returns the weight and the bias.
+    """
+    count, width = features.shape
+    mean = features.mean(0) * has_bias
+    spread = (features - mean).square().mean().sqrt().clamp(min=1e-12)
+    design = F.pad((features - mean) / spread, (0, 1), value=float(has_bias))
+    penalty = F.pad(design.new_full((width,), width / LOGIT_VARIANCE), (0, 1))
+    head = design.new_zeros(class_count, width + 1)
+
+    def objective() -> Tensor:
+        total, slope = (penalty * head.square()).sum() / 2, penalty * head
+        for inputs, aims in zip(design.split(LOGISTIC_ROWS), truth.split(LOGISTIC_ROWS), strict=True):
+            logits = inputs @ head.T
+            if aims.ndim == 1:
+                total += F.cross_entropy(logits, aims, reduction="sum")
+                slope += (logits.softmax(1) - F.one_hot(aims, class_count)).T @ inputs
+            else:
+                total += F.binary_cross_entropy_with_logits(logits, aims.to(logits), reduction="sum")
+                slope += (logits.sigmoid() - aims.to(logits)).T @ inputs
+        head.grad = slope / count
+        return total / count
+
+    torch.optim.LBFGS([head], max_iter=LOGISTIC_ITERATIONS, history_size=10, line_search_fn="strong_wolfe").step(
+        objective
+    )
+    weight = head[:, :-1] / spread
+    return weight, head[:, -1] - weight @ mean
+
+
+def fitted_temperature(logits: Tensor, truth: Tensor) -> float:
+    """What to divide the logits by for the least cross-entropy (Guo et al., 2017). `truth` is as for `logistic`.
+
+    The labels are smoothed as Platt did, or a set without a mistake would ask for complete certainty.
+    """
+    logits, doubt = logits.double(), 1 / (len(logits) + 2)
+
+    def loss(log_temperature: float) -> float:
+        scaled = logits / math.exp(log_temperature)
+        if truth.ndim == 1:
+            return F.cross_entropy(scaled, truth, label_smoothing=doubt).item()
+        return F.binary_cross_entropy_with_logits(scaled, (truth.double() - doubt).abs()).item()
+
+    bound = math.log(MOST_TEMPERATURE)
+    return round(math.exp(minimize_scalar(loss, bounds=(-bound, bound), method="bounded").x), 3)
 
 
 def lasso_logistic(

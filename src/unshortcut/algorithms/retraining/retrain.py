@@ -1,8 +1,9 @@
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
+from unshortcut.errors import InputError
 from unshortcut.options import bounded
 
 
@@ -16,6 +17,7 @@ class RetrainOptions:
     weight_decay: float | None = bounded(None)
     pretrained: bool | None = None
     augment: bool | None = None
+    mirror: bool | None = None
 
 
 @method(
@@ -29,7 +31,14 @@ class RetrainOptions:
 )
 def retrain(job: Job, options: RetrainOptions) -> Outcome:
     """Train again without the rows to forget. The reference for every other method."""
-    network = job.network()
-    retrained, recipe = job.retrain({key: value for key, value in asdict(options).items() if value is not None})
-    job.model.restore(retrained.snapshot())
-    return Outcome(job.goal.check(network.predict), recipe, exact=True)
+    if (job.limits.budget or 1) < 1:
+        raise InputError(
+            "Method retrain takes all of retraining's time. Leave out --budget, or use the default method."
+        )
+    trained = job.retrain({key: value for key, value in asdict(options).items() if value is not None}, 1.0)
+    job.model.restore(trained.model.snapshot())
+    check = job.goal.check(job.network().predict)
+    check = replace(check, missed=trained.missed + check.missed)
+    return Outcome(
+        check, trained.recipe, exact=True, plan=trained.plan.described, selected_on_val=trained.selected_on_val
+    )

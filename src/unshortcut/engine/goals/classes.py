@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goals.goal import Check
+from unshortcut.engine.goals.goal import NOT_FINITE, Check
 from unshortcut.engine.goals.stand_ins import CLEAN_DRIFT, disguised, drift
 from unshortcut.engine.network import Predict
 
@@ -26,6 +26,7 @@ WRECKED_RATIO = 50
 
 class ForgetGoal:
     check_every = 1
+    accuracy_key = "retain_accuracy"
 
     def __init__(
         self, original: Predict, train: Images, val: Images, gone: list[int], limit: float, generator: torch.Generator
@@ -48,20 +49,27 @@ class ForgetGoal:
         first = self.to_forget[: max(16, len(self.to_forget) // 4)]
         return _accuracy(self._predict_forgotten(predict, first), first.labels) <= LIMIT
 
+    def check_removal(self, predict: Predict) -> Check:
+        """The half of the goal that concerns the forgotten classes."""
+        return self._removal(self._predict_forgotten(predict, self.to_forget))
+
+    def _removal(self, logits: Tensor) -> Check:
+        if not logits.isfinite().all():
+            return NOT_FINITE
+        labels = self.to_forget.labels
+        remembered = max(_accuracy(logits[labels == label], label) for label in labels.unique())
+        still_there = (
+            f"The class is still there: {remembered:.1f}% of its validation images are recognised. "
+            "Raise lr or steps, or try another method."
+        )
+        return Check(-remembered, {"forget_accuracy": remembered}, [still_there] if remembered > LIMIT else [])
+
     def check(self, predict: Predict) -> Check:
         forget_logits, logits = self._predict_forgotten(predict, self.to_forget), predict(self.retain)
-        if not (forget_logits.isfinite().all() and logits.isfinite().all()):
-            return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
-        remembered = max(
-            _accuracy(forget_logits[self.to_forget.labels == label], label) for label in self.to_forget.labels.unique()
-        )
-        figures = {"forget_accuracy": remembered}
-        missed = []
-        if remembered > LIMIT:
-            missed.append(
-                f"The class is still there: {remembered:.1f}% of its validation images are recognised. "
-                "Raise lr or steps, or try another method."
-            )
+        removal = self._removal(forget_logits)
+        if removal.collapsed or not logits.isfinite().all():
+            return NOT_FINITE
+        figures, missed, remembered = removal.figures, removal.missed, removal.figures["forget_accuracy"]
         if self.checks_retain:
             labels = self.retain.labels
             before, after = _accuracy(self._before, labels), _accuracy(logits, labels)
@@ -72,7 +80,8 @@ class ForgetGoal:
             if collapsed:
                 missed.append(
                     f"The other classes suffered: their validation accuracy fell from {before:.1f}% to "
-                    f"{after:.1f}%, and {self._limit:.0f} points are allowed. Lower lr, or try another method."
+                    f"{after:.1f}%, and {self._limit:g} points are allowed. "
+                    "Lower lr, raise --max-loss, or try another method."
                 )
         else:
             damage = figures["drift"] = drift(self._before, logits, self._gone)

@@ -29,6 +29,9 @@ class Check:
         return self.met, self.score
 
 
+NOT_FINITE = Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
+
+
 class Goal(Protocol):
     """It is made with the original model's `Predict`, so a check means the same whenever it is asked for."""
 
@@ -59,3 +62,7 @@ class Outcome:
     access: Literal["outputs", "weights"] = "outputs"
     # The weights were fitted on validation images, so those are no longer unseen.
     fitted_on_val: bool = False
+    # Validation images chose something that `search` does not list.
+    selected_on_val: bool = False
+    # The record's keys on what the classes that stay lost. `engine.verdict.judged` fills it.
+    accuracy: dict[str, Any] = field(default_factory=dict)

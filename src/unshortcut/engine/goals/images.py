@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goals.goal import Check
+from unshortcut.engine.goals.goal import NOT_FINITE, Check
 from unshortcut.engine.network import Predict
 from unshortcut.metrics.membership import auc, chance_error, matching_weights
 
@@ -28,6 +28,7 @@ class ImageGoal:
     """`unseen` are validation images that no weight was fitted on. An exact method is only checked for accuracy."""
 
     check_every = 1
+    accuracy_key = "accuracy"
 
     def __init__(
         self,
@@ -39,8 +40,10 @@ class ImageGoal:
         generator: torch.Generator,
         *,
         is_exact: bool,
+        max_loss: float | None = None,
     ) -> None:
         self._original, self.is_exact = original, is_exact
+        self._limit = max(LIMIT, max_loss or 0)
         self.checks_retain = len(val) > 0
         self._scored = (val if len(val) else retain).sample(ACCURACY_IMAGES, generator)
         self._forget = to_forget.sample(FORGET_IMAGES, generator)
@@ -64,14 +67,21 @@ class ImageGoal:
         return self._auc(predict) < 0.5 + AUC_LIMIT
 
     def check(self, predict: Predict) -> Check:
-        if not predict(self._forget[:8]).isfinite().all():
-            return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
+        if (removal := self.check_removal(predict)).collapsed:
+            return removal
         figures, damage, missed = self._damage(self._hits_before, self._hits(predict))
-        collapsed, clean = bool(missed), damage <= CLEAN_DAMAGE
+        score = removal.score - (damage if self.is_exact else max(damage, 0))
+        clean = damage <= CLEAN_DAMAGE
+        return Check(score, figures | removal.figures, missed + removal.missed, removal.finished, clean, bool(missed))
+
+    def check_removal(self, predict: Predict) -> Check:
+        """The half of the goal that concerns the removed images."""
+        if not predict(self._forget[:8]).isfinite().all():
+            return NOT_FINITE
         if self.is_exact:
-            return Check(-damage, figures, missed, True, clean, collapsed)
-        area = self._auc(predict)
-        figures |= {"membership_auc": area, "original_membership_auc": self._auc_before}
+            return Check(0, {}, finished=True)
+        area, missed = self._auc(predict), []
+        figures = {"membership_auc": area, "original_membership_auc": self._auc_before}
         if doubt := self.doubt():
             missed.append(f"It could not be measured whether the images are gone: {doubt}")
         elif abs(area - 0.5) > AUC_LIMIT:
@@ -80,7 +90,7 @@ class ImageGoal:
                 f"membership AUC is {area:.2f}, and 0.45 to 0.55 is the goal. Name its --base, or use --method retrain."
             )
         # Going on past one half only marks the images the other way.
-        return Check(-max(damage, 0) - 200 * abs(area - 0.5), figures, missed, area <= 0.52, clean, collapsed)
+        return Check(-200 * abs(area - 0.5), figures, missed, area <= 0.52)
 
     def doubt(self) -> str | None:
         """Why this check would pass a model that had forgotten nothing, if it would."""
@@ -97,15 +107,13 @@ class ImageGoal:
         if not len(before):
             return {}, 0.0, []
         was, now = before.mean().item(), after.mean().item()
-        if self.checks_retain:
-            error = (before - after).std(correction=0).item() / math.sqrt(len(before))
-            figures, damage, limit = {"accuracy": now, "original_accuracy": was}, was - now - error, LIMIT
-        else:
-            # The original knows its training images by heart, so these show only a collapse.
-            figures, damage, limit = {"train_accuracy": now, "original_train_accuracy": was}, 0.6 * was - now, 0
-        split = "validation" if self.checks_retain else "training"
-        suffered = f"The model suffered: its {split} accuracy fell from {was:.1f}% to {now:.1f}%. Use --method retrain."
-        return figures, damage, [suffered] if damage > limit else []
+        damage = was - now - (before - after).std(correction=0).item() / math.sqrt(len(before))
+        key, split = ("accuracy", "validation") if self.checks_retain else ("train_accuracy", "training")
+        suffered = (
+            f"The model suffered: its {split} accuracy fell from {was:.1f}% to {now:.1f}%. "
+            "Use --method retrain, or raise --max-loss."
+        )
+        return {key: now, f"original_{key}": was}, damage, [suffered] if damage > self._limit else []
 
     def _hits(self, predict: Predict) -> Tensor:
         images = self._scored

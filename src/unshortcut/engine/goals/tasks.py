@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.classes import CLEAN_DAMAGE, HELD_OUT_LIMIT, LIMIT, ForgetGoal
-from unshortcut.engine.goals.goal import Check
+from unshortcut.engine.goals.goal import NOT_FINITE, Check
 from unshortcut.engine.network import FrozenModel, Predict
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.prompted import Prompts
@@ -25,8 +25,10 @@ def forget_goal(
     gone: list[int],
     held_out: bool,
     generator: torch.Generator,
+    max_loss: float | None = None,
 ) -> ForgetGoal:
-    limit = HELD_OUT_LIMIT if held_out else LIMIT
+    # These few images can steer a search, and cannot hold it to a tighter limit. `judged` does that, on more.
+    limit = max(HELD_OUT_LIMIT if held_out else LIMIT, max_loss or 0)
     if train.task.is_multi_label:
         return LabelGoal(original.predict, train, val, gone, limit, generator)
     if model.prompts is not None:
@@ -68,11 +70,13 @@ class LabelGoal(ForgetGoal):
         first = self.to_forget[: max(16, len(self.to_forget) // 4)]
         return _percent(first.task.predicts(predict(first))[:, self._gone].any(1)) <= FIRING_LIMIT
 
-    def check(self, predict: Predict) -> Check:
-        logits = predict(self._watched)
+    def check_removal(self, predict: Predict) -> Check:
+        return self._removal(predict(self._watched))
+
+    def _removal(self, logits: Tensor) -> Check:
         if not logits.isfinite().all():
-            return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
-        fires, fired = (self._watched.task.predicts(each) for each in (logits, self._before))
+            return NOT_FINITE
+        fires = self._watched.task.predicts(logits)
         own, others = (
             max(_percent(fires[self._truth[:, label] == carried, label]) for label in self._gone)
             for carried in (True, False)
@@ -83,6 +87,14 @@ class LabelGoal(ForgetGoal):
                 f"The label still fires, on {own:.1f}% of its validation images and on {others:.1f}% of the others. "
                 "Raise lr or steps, or use the default method."
             )
+        return Check(-4 * (own + others), figures, missed, own + others == 0)
+
+    def check(self, predict: Predict) -> Check:
+        logits = predict(self._watched)
+        if (removal := self._removal(logits)).collapsed:
+            return removal
+        fires, fired = (self._watched.task.predicts(each) for each in (logits, self._before))
+        figures, missed = removal.figures, removal.missed
         if self.checks_retain:
             before, after = self._balanced_accuracies(fired), self._balanced_accuracies(fires)
             figures |= {"retain_accuracy": after.mean().item(), "original_retain_accuracy": before.mean().item()}
@@ -98,9 +110,7 @@ class LabelGoal(ForgetGoal):
                 f"The other labels suffered: on validation images they lost {damage:.1f} points on average, "
                 f"and {worst:.1f} at worst. Lower lr, or use the default method."
             )
-        return Check(
-            -damage - 4 * (own + others), figures, missed, own + others == 0, damage <= CLEAN_DAMAGE, collapsed
-        )
+        return Check(removal.score - damage, figures, missed, removal.finished, damage <= CLEAN_DAMAGE, collapsed)
 
     def _balanced_accuracies(self, fires: Tensor) -> Tensor:
         """For each checked label, the mean of the accuracies on its images and on the others."""

@@ -1,0 +1,151 @@
+"""How a model is trained: the settings that a record stores, and the plan of stages that they come to."""
+
+import math
+import statistics
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
+
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from unshortcut.datasets.images import Images
+from unshortcut.engine.augmentation import survives_mirroring
+from unshortcut.engine.removable import Ledger
+from unshortcut.engine.steps import Schedule
+from unshortcut.errors import InputError
+from unshortcut.models.classifier import Classifier
+from unshortcut.options import bounded
+
+PLAN_VERSION = 1
+RATE_FROM_NOISE = 1e-3
+# Adam moves every weight by about the rate, and published weights differ in size by a factor of 15. So these rates are
+# shares of the weights' usual size, at this batch size. BatchNorm makes up for steps that would wreck other networks.
+RATE_WITH_BATCH_NORM, RATE_WITHOUT, USUAL_BATCH = 0.01, 0.003, 64
+DEPTH_DECAY_WITHOUT_BATCH_NORM = 0.1
+# The head that training starts from is fitted on at most this many images, or this many a class.
+HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 20_000, 50
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a plan: fit the head on `head_images`, then take `steps` steps of AdamW on the last `layers`."""
+
+    head_images: int = 0
+    steps: int = 0
+    layers: float = 1.0
+    lr: float = 0.0
+    batch_size: int = 0
+    weight_decay: float = 0.0
+    schedule: Schedule = "cosine"
+    warmup: int = 0
+    depth_decay: float = 1.0
+    augment: bool = False
+    mirror: bool = False
+    # BatchNorm layers first move to this data's statistics without changing what they compute.
+    adopts_statistics: bool = False
+    # The rows that were held out to check the earlier stages are learned now.
+    adds_held_out: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every choice that went into some weights. With the base, the rows and the seed, it gives them again."""
+
+    start: Literal["base", "noise"]
+    stages: list[Stage] = field(default_factory=list)
+    # The tensors that stay the base's.
+    frozen: list[str] = field(default_factory=list)
+    holds_out: bool = False
+    temperature: float = 1.0
+    # For a removable model, which has no stages, the seed that drew its backbone.
+    backbone_seed: int | None = None
+
+    @property
+    def described(self) -> dict[str, Any]:
+        return {"version": PLAN_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, described: dict[str, Any]) -> Self:
+        values = dict(described)
+        if values.pop("version", None) != PLAN_VERSION:
+            raise InputError("The record's plan is of a later format. Upgrade unshortcut.")
+        try:
+            return cls(**values | {"stages": [Stage(**stage) for stage in values["stages"]]})
+        except (KeyError, TypeError) as error:
+            raise InputError(f"The record's plan is damaged ({error}). Copy the model's folder again.") from error
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A fitted head, then AdamW with a warm-up and a cosine schedule. `settled` fills in what is None."""
+
+    epochs: int = bounded(10, least=1)
+    lr: float | None = bounded(None)
+    batch_size: int = bounded(64, least=2)
+    weight_decay: float = bounded(1e-3)
+    pretrained: bool = True
+    augment: bool | None = None
+    mirror: bool | None = None
+    # As a share of the steps.
+    warmup: float = bounded(0.05, most=0.5)
+    # The first layer's rate, as a share of the last one's.
+    depth_decay: float | None = bounded(None, above=0, most=1)
+    # Applies to a pretrained model.
+    fit_head: bool = True
+
+    def settled(self, start: Classifier, train: Images) -> "Recipe":
+        """With the settings that suit these starting weights and these images."""
+        is_robust = any(isinstance(module, _BatchNorm) for module in start.calls) and not start.is_transformer
+        share = (RATE_WITH_BATCH_NORM if is_robust else RATE_WITHOUT) * math.sqrt(self.batch_size / USUAL_BATCH)
+        rate = float(f"{share * usual_weight(start):.2g}") if self.pretrained else RATE_FROM_NOISE
+        decay = DEPTH_DECAY_WITHOUT_BATCH_NORM if self.pretrained and not is_robust else 1.0
+        # A Dataset's tensors went through its own transform, and need not be pictures.
+        augment = train.decoder.gives_pictures if self.augment is None else self.augment and start.example.ndim == 4
+        return replace(
+            self,
+            lr=rate if self.lr is None else self.lr,
+            augment=augment,
+            mirror=augment and survives_mirroring(train) if self.mirror is None else self.mirror,
+            depth_decay=self.depth_decay or decay,
+            fit_head=self.fit_head and self.pretrained,
+        )
+
+    def stages(self, count: int, class_count: int, share: float = 1.0) -> list[Stage]:
+        """What a settled recipe comes to on `count` images. `share` cuts it short."""
+        assert self.lr is not None and self.depth_decay is not None
+        size = min(self.batch_size, count)
+        steps = max(round(share * self.epochs * (count // size)), 1)
+        training = Stage(
+            steps=steps,
+            lr=self.lr,
+            batch_size=size,
+            weight_decay=self.weight_decay,
+            warmup=math.ceil(self.warmup * steps),
+            depth_decay=self.depth_decay,
+            augment=bool(self.augment),
+            mirror=bool(self.mirror),
+            adopts_statistics=self.fit_head,
+        )
+        head = Stage(head_images=min(count, max(HEAD_IMAGES, HEAD_IMAGES_PER_CLASS * class_count)))
+        return [head, training] if self.fit_head else [training]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model that a recipe gave, with what its record says of that."""
+
+    model: Classifier
+    recipe: dict[str, Any]
+    plan: Plan
+    curves: list[dict[str, Any]] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)
+    # In percent, if there are val rows.
+    val_accuracy: float | None = None
+    selected_on_val: bool = False
+    ledger: Ledger | None = None
+
+
+def usual_weight(model: Classifier) -> float:
+    """The median, over the layers below the last, of a weight's root mean square."""
+    layers = model.weight_layers[:-1] or model.weight_layers
+    weights = [layer.weight for layer in layers] or model.parameters()
+    return statistics.median(weight.detach().square().mean().sqrt().item() for weight in weights)
