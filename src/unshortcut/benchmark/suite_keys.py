@@ -10,8 +10,8 @@ from unshortcut.benchmark.output.columns import COLUMNS
 from unshortcut.benchmark.suite import PLOTS
 from unshortcut.datasets.fashion import CLASSES
 from unshortcut.datasets.filters import parse_filter
+from unshortcut.engine.recipe import Recipe
 from unshortcut.engine.search import StepOptions
-from unshortcut.engine.training import Recipe
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.formats.timm import require_architecture
 from unshortcut.options import build_options
