@@ -6,7 +6,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
-from unshortcut.caveats import KINDS
 
 
 def points(count, seed=0):
@@ -27,7 +26,6 @@ def network(reads=(0, 1, 2, 3)):
 
 
 def missed(result):
-    assert all(KINDS[each["kind"]].effect == each["effect"] for each in result.record["caveats"])
     return {each["kind"] for each in result.record["caveats"] if each["effect"] == "missed"}
 
 

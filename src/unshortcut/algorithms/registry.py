@@ -39,6 +39,8 @@ class Method:
     images: bool = False
     # It drops what the original learned, and so can protect the weights.
     fresh: bool = False
+    # It is held to the default --max-loss. The published methods keep their own, wider limits.
+    strict: bool = False
 
     def run(self, job: Job, options: Any) -> Outcome:
         if isinstance(options, StepOptions):

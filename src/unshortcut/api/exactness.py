@@ -11,6 +11,7 @@ from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.removable import Ledger
+from unshortcut.models.fresh import not_redrawn
 
 ROWS_FILE = "rows.csv"
 
@@ -72,8 +73,13 @@ def is_exact(
     gone: list[int],
     rows: TrainingRows,
     base: BaseFinder | None,
+    *,
+    is_built_anew: bool,
 ) -> bool:
-    """For weights that were made afresh from `rows` and from `base`. A caveat gives each reason why not."""
+    """For weights that were made afresh from `rows` and from `base`. A caveat gives each reason why not.
+
+    A module that `is_built_anew`, by the user's trainer, is no copy of the original's.
+    """
     contents = removed_hashes(bound.stored.record) | set(removal.images) | set(session.hashes(bound.removed))
     if count := rows.count_among(contents, gone):
         session.notes.add(
@@ -86,4 +92,11 @@ def is_exact(
         removed = every[[place for place, content in enumerate(session.hashes(every)) if content in contents]]
         if doubt := base.doubt(removed, gone):
             session.notes.add(BASE_SAW_THEM, f"The result is not exact. {doubt}")
+    model = bound.model
+    if (contents or gone) and not is_built_anew and (names := not_redrawn(model.module, lambda: model(model.example))):
+        session.notes.add(
+            TENSORS_CARRIED,
+            f"The result is not exact: it keeps the original's {', '.join(names[:3])}, which may have been computed "
+            "from the removed images. Pass --trainer, which builds the model anew.",
+        )
     return DOUBTS.isdisjoint(session.notes.values())

@@ -71,7 +71,8 @@ def finish(
     record["trained_rows"] = rows.train_count if rows and fields["exact"] else stored.record.get("trained_rows")
     if fields["exact"] and rows:
         gone = [bound.classes.output(name) for name in record["forgotten_classes"]]
-        record["exact"] = is_exact(session, bound, removal, gone, rows, base)
+        by_trainer = "trainer" in (fields.get("plan") or {})
+        record["exact"] = is_exact(session, bound, removal, gone, rows, base, is_built_anew=by_trainer)
     if dropped:
         stored = without_outputs(stored, bound.model, names, dropped)
     module = bound.model.release()

@@ -24,6 +24,7 @@ from unshortcut.datasets.labels import ClassNames, read_label_map
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.sources import read_listing
 from unshortcut.engine import ranks
+from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.removable import LEDGER_FILE, Ledger
 from unshortcut.errors import InputError
 from unshortcut.models.carried import Carried, carried_by
@@ -128,6 +129,7 @@ class Session:
             self.listing = self.listing.without_test()
         self._reads_test, self._serves_multi_label = reads_test, multi_label
         self._hashes: dict[str, str] = {}
+        self.checkpoints = Checkpoints(self.output, self.hashes)
         self._decoders: dict[tuple[Preprocessing | None, Decoding], Decoder] = {}
         self._store_files: dict[str | None, dict[str, bytes]] = {}
 

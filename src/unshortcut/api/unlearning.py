@@ -16,6 +16,7 @@ from unshortcut.engine.goals.classes import FORGET_IMAGES, LIMIT
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job, Limits
 from unshortcut.engine.removable import Ledger
+from unshortcut.engine.verdict import judged
 from unshortcut.errors import InputError
 from unshortcut.models.stored import weights_hash
 
@@ -54,6 +55,9 @@ def run_method(
     job = make_job()
     _require_enough(bound, job, method)
     outcome = method.run(job, options)
+    # A subtraction takes moments, and reading training images only to score it would take far longer.
+    if job.kind == "forget" and (not method.uses_sums or len(bound.images.in_split("val"))):
+        outcome = judged(job, outcome, method.strict)
     missed = list(outcome.check.missed)
     if not job.model.is_finite():
         job.reset()
@@ -67,7 +71,8 @@ def run_method(
     fields |= _provenance(bound, job, method, outcome)
     fields |= {"forgotten_classes": [bound.classes.name(index) for index in job.gone], **describe_job(job)}
     fields |= {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
-    fields |= {"recipe": earlier.get("recipe"), "hashes": hashes}
+    fields |= {"recipe": earlier.get("recipe"), "hashes": hashes, "accuracy_change": None, **outcome.accuracy}
+    fields["consulted"] = [*outcome.consulted, *(base.consulted if base and not method.uses_sums else ())]
     if earlier.get("debiased") and not fields["debiased"]:
         session.notes.add(
             DEBIASING_UNDONE, "The model was learned afresh, which undoes its debiasing. Run debias on the result."
@@ -111,7 +116,7 @@ def _provenance(bound: BoundModel, job: Job, method: Method, outcome: Outcome) -
     # An exact result starts afresh, so nothing of what earlier commands learned from stays in it.
     inherited = {} if outcome.exact else earlier
     access = "weights" if outcome.exact else outcome.access if job.kind == "forget" else earlier.get("access")
-    made = {"plan": outcome.plan if outcome.exact else None, "consulted": outcome.consulted}
+    made = {"plan": outcome.plan if outcome.exact else None}
     if method.uses_sums and (trained := earlier.get("replay")):
         # The result is what the model's training gives on fewer rows.
         made = {"plan": trained["plan"], "plan_seed": trained["seed"], "base_digest": trained["base"]}
@@ -120,7 +125,8 @@ def _provenance(bound: BoundModel, job: Job, method: Method, outcome: Outcome) -
         "debiased": job.kind == "debias" or (not method.fresh and earlier.get("debiased", False)),
         "layers": job.changed_share(),
         "fitted_on_val": (has_val and outcome.fitted_on_val) or inherited.get("fitted_on_val", False),
-        "selected_on_val": (has_val and bool(outcome.search)) or inherited.get("selected_on_val", False),
+        "selected_on_val": (has_val and bool(outcome.search or outcome.selected_on_val))
+        or inherited.get("selected_on_val", False),
         **({"base": earlier["base"]} if "base" in earlier else {}),
     }
 

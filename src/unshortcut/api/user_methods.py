@@ -38,7 +38,7 @@ def user_method(code: UserCode, bound: BoundModel | None = None) -> Method:
         _adopt(job, bound, code.model_from(job.model.copy().release(), *loaders, like=job.model), code.name)
         return Outcome(job.goal.check(Network(job.model).predict), details={"code": code.digest})
 
-    return Method(code.name, ("forget",), (), NoOptions, run, multi_label=True, images=True)
+    return Method(code.name, ("forget",), (), NoOptions, run, multi_label=True, images=True, strict=True)
 
 
 def trainer_method(trainer: Trainer, bound: BoundModel) -> Method:

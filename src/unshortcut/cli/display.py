@@ -56,6 +56,8 @@ def record(content: dict[str, Any], out: Path | None) -> None:
             ["On training images" if "train_accuracy" in figures else "On validation data", "%"],
             ([key.replace("_", " "), number(value, 2 if "auc" in key else 1)] for key, value in figures.items()),
         )
+    if content.get("accuracy_change") is not None:
+        line(_accuracy_change(content))
     if content["job"] == "forget":
         line(
             "The removal is exact, given that the base never saw it."
@@ -68,6 +70,21 @@ def record(content: dict[str, Any], out: Path | None) -> None:
         line("Keep the model's private store, and do not publish it. Later runs on this model need it.")
     outcome = "done" if content["goal_met"] else "goal not met"
     line(f"{content['method']}: {outcome}, in {content['seconds']:.1f} s. The model is in {out}")
+
+
+def _accuracy_change(content: dict[str, Any]) -> str:
+    figures, (low, high) = content["accuracy"], content["intervals"]["accuracy_change"]
+    worst = figures["worst_class"]
+    lost = (
+        f" {worst['label']!r} lost most: {worst['before']:.0f}% to {worst['after']:.0f}%."
+        if worst and worst["after"] < worst["before"]
+        else ""
+    )
+    return (
+        f"Accuracy on the {figures['judged_on']} that stay went from {figures['before']:.1f}% to {figures['after']:.1f}% "
+        f"({content['accuracy_change']:+.1f}, between {low:+.1f} and {high:+.1f}).{lost} "
+        f"Mean confidence went from {figures['original_confidence']:.2f} to {figures['confidence']:.2f}."
+    )
 
 
 def dataset(summary: dict[str, Any]) -> None:
