@@ -144,7 +144,7 @@ COMPUTED = {
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("name", COMPUTED)
+@pytest.mark.parametrize("name", [name for name in COMPUTED if name != "mask"])
 def test_an_edit_reaches_weights_that_are_computed_from_others(name):
     module, inputs = Plain(), torch.randn(5, 3, 16, 16)
     COMPUTED[name](module.out)
@@ -158,6 +158,15 @@ def test_an_edit_reaches_weights_that_are_computed_from_others(name):
     torch.testing.assert_close(scale * module(inputs), features @ weight.T + bias)
     model.restore(start)
     torch.testing.assert_close(model.head(features), before)
+
+
+def test_a_pruned_head_keeps_the_largest_weights_of_an_edit():
+    module, inputs, weight = Plain(), torch.randn(5, 3, 16, 16), torch.randn(4, 32)
+    prune.l1_unstructured(module.out, "weight", 0.25)
+    model = adapt(module)
+    model.head.assign(weight, torch.zeros(4))
+    features, logits = model(inputs)
+    torch.testing.assert_close(logits, features @ (weight * (weight.abs() > weight.abs().quantile(0.25))).T)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

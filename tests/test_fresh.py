@@ -3,9 +3,11 @@
 import pytest
 import timm
 import torch
-from tiny import ARCHITECTURES, changed
+from tiny import ARCHITECTURES, Plain, accuracy, changed, patterns, trained
 from torch import nn
+from torch.nn.utils import prune
 
+import unshortcut
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.fresh import not_redrawn, reinitialise
 from unshortcut.models.taps import Taps, channels_first
@@ -60,6 +62,24 @@ def test_statistics_outside_the_state_dict_are_named():
     module.centre, module.limits = torch.randn(3), torch.tensor([0.0, 255.0])
     module.register_buffer("spread", torch.rand(3), persistent=False)
     assert not_redrawn(module, lambda: module(inputs)) == ["centre", "spread"]
+
+
+@pytest.mark.parametrize("method", ["rewind", "retrain", "anchored", "delete"])
+@pytest.mark.parametrize("is_permanent", [False, True])
+def test_a_pruned_model_comes_back_as_sparse(is_permanent, method):
+    data = {"train": patterns(40, 0), "val": patterns(25, 1)}
+    model = trained(Plain, data["train"])
+    names = ["conv2", "hidden", "out"]
+    for layer in map(model.get_submodule, names):
+        prune.l1_unstructured(layer, "weight", 0.5)
+        if is_permanent:
+            prune.remove(layer, "weight")
+    options = {"epochs": 15, "lr": 3e-3, "augment": False} if method == "retrain" else None
+    result = unshortcut.forget(model, data, 0, method=method, options=options)
+    assert accuracy(result.model, data["val"], [0]) < 10 < 90 < accuracy(result.model, data["val"], [1, 2, 3])
+    assert prune.is_pruned(result.model) != is_permanent
+    assert [float((result.model.get_submodule(name).weight == 0).float().mean()) for name in names] == [0.5] * 3
+    assert not any(each._backward_hooks for each in result.model.parameters())
 
 
 SMALL = {

@@ -31,6 +31,13 @@ def data(tmp_path_factory):
     return write_fashion(tmp_path_factory.mktemp("few"), CLASSES, share=0.05)
 
 
+@pytest.fixture(scope="module")
+def few(data):
+    """Too few images to show that an untrained model is at chance."""
+    pd.read_csv(data).groupby(["split", "label"]).head(1).to_csv(data.with_name("few.csv"), index=False)
+    return data.with_name("few.csv")
+
+
 def open_timm(folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
@@ -126,7 +133,8 @@ def test_what_was_assumed_is_said(network, tmp_path):
     torch.save(network.state_dict(), tmp_path / "bare.pt")
     notes = Notes()
     load_model(tmp_path / "bare.pt", ModelHints("test_resnet", size=32), notes)
-    assert "Assumed mean=" in notes[0] and "crop_pct=" in notes[0] and "input_size" not in notes[0]
+    (note,) = notes
+    assert "Assumed mean=" in note and "crop_pct=" in note and "input_size" not in note
 
 
 def test_a_timm_folder_goes_back_for_timm_alone(original, network, data, tmp_path):
@@ -144,19 +152,19 @@ def test_a_timm_folder_may_hold_a_pickle_and_names_by_index(original, network, d
     assert figures(tmp_path, data) == expected
 
 
-def test_a_torchvision_checkpoint_goes_back_for_torchvision_alone(data, tmp_path):
+def test_a_torchvision_checkpoint_goes_back_for_torchvision_alone(few, tmp_path):
     theirs = torchvision.models.shufflenet_v2_x0_5(num_classes=4).eval()
     torch.save(theirs.state_dict(), tmp_path / "net.pth")
     before = theirs(INPUTS)
     hints = {"arch": "torchvision:shufflenet_v2_x0_5", "labels": CLASSES, "size": 32}
-    theirs.load_state_dict(torch.load(mask(tmp_path / "net.pth", data, tmp_path / "out", **hints).out / "net.pth"))
+    theirs.load_state_dict(torch.load(mask(tmp_path / "net.pth", few, tmp_path / "out", **hints).out / "net.pth"))
     torch.testing.assert_close(theirs(INPUTS), masked(before, 3))
 
 
-def test_a_grey_half_precision_checkpoint(data, tmp_path):
+def test_a_grey_half_precision_checkpoint(few, tmp_path):
     torch.save(timm.create_model("test_resnet", in_chans=1, num_classes=4).half().state_dict(), tmp_path / "grey.pt")
     preprocess = {"input_size": [1, 28, 28], "mean": 0.3, "std": 0.3}
-    result = mask(tmp_path / "grey.pt", data, arch="test_resnet", labels=CLASSES, preprocess=preprocess)
+    result = mask(tmp_path / "grey.pt", few, arch="test_resnet", labels=CLASSES, preprocess=preprocess)
     assert result.model(INPUTS[:, :1])[:, 3].max() < -90
 
 
@@ -200,11 +208,11 @@ def test_a_processor_that_we_cannot_follow_is_refused(tmp_path):
         load_model(tmp_path, ModelHints(), Notes())
 
 
-def test_a_transformers_folder_goes_back_for_the_pipeline(data, tmp_path):
+def test_a_transformers_folder_goes_back_for_the_pipeline(few, tmp_path):
     import transformers
 
     before = save_transformers(tmp_path / "in", PROCESSORS[1])
-    out = mask(tmp_path / "in", data, tmp_path / "out").out
+    out = mask(tmp_path / "in", few, tmp_path / "out").out
     pipeline = transformers.pipeline("image-classification", model=str(out), device="cpu")
     torch.testing.assert_close(pipeline.model(INPUTS).logits, masked(before(INPUTS).logits, 3))
     assert pipeline(Image.new("RGB", (50, 40)))[-1]["label"] == "coat"
@@ -297,7 +305,7 @@ def test_a_bad_dataset_is_refused(items, message):
         unshortcut.audit(nn.Linear(4, 2), items)
 
 
-def test_a_thousand_outputs_with_data_for_a_few(cli, data, tmp_path):
+def test_a_thousand_outputs_with_data_for_a_few(cli, few, tmp_path):
     model, label_map = tmp_path / "imagenet", tmp_path / "map.csv"
     model.mkdir()
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), model, safe_serialization=True)
@@ -306,11 +314,11 @@ def test_a_thousand_outputs_with_data_for_a_few(cli, data, tmp_path):
     (model / "config.json").write_text(json.dumps(config))
     label_map.write_text("label,model_label\ncoat,#14\nt-shirt,T-shirt\npullover,T-shirt\ntrouser,jean\n")
 
-    refused = cli("audit", model, data, "--out", tmp_path / "audit")
+    refused = cli("audit", model, few, "--out", tmp_path / "audit")
     assert refused.status == 2 and "--label-map" in refused.err
-    audited = cli("audit", model, data, "--label-map", label_map, "--out", tmp_path / "audit", "--json").json
+    audited = cli("audit", model, few, "--label-map", label_map, "--out", tmp_path / "audit", "--json").json
     assert [name.split(",")[0] for name in audited["checked_classes"]] == ["indigo bunting", "jean", "jersey"]
     assert any("3 of the model's 1000 classes" in note for note in audited["notes"])
     for number, name in enumerate(["coat", "#14", "indigo bunting"]):
-        result = mask(model, data, tmp_path / str(number), name, label_map=label_map)
+        result = mask(model, few, tmp_path / str(number), name, label_map=label_map)
         assert (open_timm(result.out).fc.bias < -90).nonzero().tolist() == [[14]]

@@ -13,7 +13,7 @@ from unshortcut.models.bases.search import NO_BASE, Base, Search, is_from_scratc
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.fresh import not_redrawn
 from unshortcut.models.loading import ModelSource
-from unshortcut.models.pruning import masks_of
+from unshortcut.models.pruning import is_pruned
 
 BASE_FOUND = caveat("base-found")
 BASE_NOT_FOUND = caveat("base-not-found")
@@ -72,8 +72,8 @@ class BaseFinder:
     @property
     def consulted(self) -> list[str]:
         """What a fresh copy, and the base, take from the model by choice."""
-        is_pruned = masks_of(self._bound.model.module)
-        return ["Each layer was pruned anew, to the original's share of zeros."] if is_pruned else []
+        was_pruned = is_pruned(self._bound.model.module)
+        return ["Each layer was pruned anew, to the original's share of zeros."] if was_pruned else []
 
     def doubt(self, removed: Images, classes: list[int]) -> str | None:
         """Why the base may have seen `removed`, or the images of `classes`, as a sentence. None if nothing shows that.

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from unshortcut.errors import InputError, first_line
 from unshortcut.models import computed
-from unshortcut.models.fresh import reinitialise  # noqa: F401
 from unshortcut.models.hardware import has_bfloat16
 from unshortcut.models.head import Head
 from unshortcut.models.prompted import Prompted, Prompts
+from unshortcut.models.pruning import hold_zeros, zeroed_in
 from unshortcut.models.tracing import Trace, find_squash, sums_to_one
 
 WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
@@ -73,6 +73,7 @@ class Classifier:
         elif self.head.scale != 1:
             self._freeze_temperature(self.head)
         self._try_channels_last()
+        self._holds = hold_zeros(self.module)
 
     def __call__(self, inputs: Tensor, *, fast: bool = False) -> Outputs:
         """Run the model. `fast` allows bfloat16 where the hardware has it; the results are float32."""
@@ -133,7 +134,10 @@ class Classifier:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
     def copy(self) -> "Classifier":
-        return computed.deep_copy(self, self.module)
+        holds, self._holds = self._holds, []
+        copied, self._holds = computed.deep_copy(self, self.module), holds
+        copied._holds = hold_zeros(copied.module)
+        return copied
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
@@ -148,6 +152,8 @@ class Classifier:
         """Hand the module over in the ordinary memory layout, which savers and callers expect."""
         self._set_layout(torch.contiguous_format)
         self.module.zero_grad()
+        while self._holds:
+            self._holds.pop().remove()
         return self.module.eval().requires_grad_(True)
 
     @torch.no_grad()
@@ -203,7 +209,8 @@ class Classifier:
             ratios = logits / head(features)
             for scale in (1.0, ratios.flatten()[logits.abs().argmax()].item()):
                 if scale > 0 and is_close(scale * head(features), logits):
-                    self.head = replace(head, scale=scale)
+                    zeroed = {self.module.get_parameter(name) for name in zeroed_in(self.module)}
+                    self.head = replace(head, scale=scale, is_sparse=head.layers[-1].weight in zeroed)
                     return
 
     @torch.enable_grad()

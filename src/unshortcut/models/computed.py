@@ -14,6 +14,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from unshortcut.models.pruning import mask_like
+
 Owner = TypeVar("Owner")
 
 _HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -46,7 +48,7 @@ def read(layer: nn.Module, name: str = "weight") -> Tensor:
 def write(layer: Any, value: Tensor, name: str = "weight") -> float:
     """Set the tensors that `name` comes from, and return the factor by which it then differs from `value`.
 
-    The factor is 1 but under spectral_norm, which fixes the scale. A pruning mask opens where `value` is not 0.
+    The factor is 1 but under spectral_norm, which fixes the scale. A pruning mask moves to the smallest values.
     """
     value, factor = value.to(read(layer, name)), 1.0
     if torch.equal(value, read(layer, name)):
@@ -56,7 +58,8 @@ def write(layer: Any, value: Tensor, name: str = "weight") -> float:
         getattr(layer, name).copy_(value)
     elif isinstance(rule, BasePruningMethod):
         getattr(layer, f"{name}_orig").copy_(value)
-        getattr(layer, f"{name}_mask").masked_fill_(value != 0, 1)
+        mask = getattr(layer, f"{name}_mask")
+        mask.copy_(mask_like(mask, value))
     elif isinstance(rule, WeightNorm):
         _write_polar(getattr(layer, f"{name}_g"), getattr(layer, f"{name}_v"), value, rule.dim)
     elif isinstance(rule, SpectralNorm):

@@ -4,6 +4,7 @@ Every verb works on the whole model, so a Dataset's numbered labels keep their m
 """
 
 from collections.abc import Callable, Collection
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,8 @@ def without_outputs(stored: StoredModel, model: Classifier, names: list[str], ou
     """Changes the module in place. The later outputs move up."""
     kept = [index for index in range(len(names)) if index not in outputs]
     _change_rows(model, lambda rows, _: rows[kept])
+    if isinstance(form := stored.format, CheckpointFormat):
+        stored = replace(stored, format=replace(form, outputs=[form.outputs[index] for index in kept]))
     return _named(stored, [names[index] for index in kept], kept)
 
 
@@ -54,6 +57,9 @@ def with_outputs(stored: StoredModel, model: Classifier, names: list[str], outpu
         return whole
 
     _change_rows(model, fill)
+    if isinstance(form := stored.format, CheckpointFormat):
+        places = dict(zip(kept, form.outputs, strict=True))
+        stored = replace(stored, format=replace(form, outputs=[places.get(index) for index in range(len(names))]))
     return _named(stored, names, None)
 
 
@@ -78,7 +84,8 @@ def _named(stored: StoredModel, names: list[str], kept: list[int] | None) -> Sto
         setattr(module, settings, _timm_settings(getattr(module, settings), names, kept))
     form = stored.format
     if isinstance(form, TimmFormat):
-        form = replace(form, config=_timm_settings(form.config | {"label_names": names}, names, kept))
+        form = copy(form)
+        form.config = _timm_settings(form.config | {"label_names": names}, names, kept)
     elif isinstance(form, CheckpointFormat):
         form = replace(form, names=names)
     return replace(stored, format=form, names=names)

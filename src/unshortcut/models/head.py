@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unshortcut.models import computed
+from unshortcut.models.pruning import mask_like
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Head:
     layers: tuple[nn.Linear, ...]
     # What the module multiplies the layers' result by: one over its temperature.
     scale: float = 1.0
+    # Whether it was pruned without a mask, and so must keep its number of zeros.
+    is_sparse: bool = False
 
     @property
     def has_bias(self) -> bool:
@@ -41,7 +44,8 @@ class Head:
         """Write the map back. A head without a bias takes only the weight."""
         parts = self._by_output(weight).split([layer.in_features for layer in self.layers], dim=1)
         for layer, part in zip(self.layers, parts, strict=True):
-            factor = computed.write(layer, part * len(self.layers))
+            kept = mask_like((layer.weight != 0).to(part), part) if self.is_sparse else 1
+            factor = computed.write(layer, kept * part * len(self.layers))
             if layer.bias is not None:
                 computed.write(layer, factor * self._by_output(bias), "bias")
 

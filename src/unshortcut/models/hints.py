@@ -1,4 +1,4 @@
-"""What the flags say about a model that cannot describe itself: its class names and its preprocessing."""
+"""What the flags say about a model, and how that is joined with what the model says of itself."""
 
 import json
 import os
@@ -7,14 +7,23 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unshortcut import records
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.preprocessing import Preprocessing
 
 PathLike = str | os.PathLike[str]
 Labels = PathLike | Sequence[str] | None
 Preprocess = PathLike | Mapping[str, Any] | None
+
+ASSUMED = caveat("preprocessing-assumed")
+OVERRIDDEN = caveat("preprocessing-overridden")
+RENAMED = caveat("classes-renamed")
+CONFLICT = caveat("labels-conflict", "refused")
+
+_KEYS = tuple(asdict(Preprocessing()))
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class ModelHints:
     labels: Labels = None
     size: int | None = None
     preprocess: Preprocess = None
+    # Whether they describe another model, and so serve only where this one says nothing.
+    is_borrowed: bool = False
 
     def names(self) -> list[str] | None:
         source = self.labels
@@ -40,40 +51,104 @@ class ModelHints:
             return _json_names(text, source)
         return [line.strip() for line in text.splitlines() if line.strip()]
 
-    def preprocessing(self, defaults: Mapping[str, Any], notes: Notes | None) -> Preprocessing:
+    def names_with(
+        self, own: list[str] | None, record: Mapping[str, Any], origin: object, notes: Notes
+    ) -> list[str] | None:
+        """--labels may give a model's outputs other names. It may not move a name to another output."""
+        given = self.names()
+        # One name is that of a single logit, which stands for two classes.
+        if given is None or not own or own[0] == "LABEL_0" or given[1:] == own:
+            return given or own
+        dropped = {each["index"] for each in record.get("dropped_outputs", [])}
+        if len(given) == len(own) + len(dropped):
+            given = [name for index, name in enumerate(given) if index not in dropped]
+        spare = [f"#{index}" for index in range(len(given), len(own))]
+        if self.is_borrowed or own in (given, given + spare) or (len(given) == 1 and given == own[1:]):
+            return own
+        fix = "Leave --labels out. If DATA calls the classes otherwise, join them with --label-map."
+        for index, name in enumerate(given):
+            if name in own and own[index : index + 1] != [name]:
+                notes.add(
+                    CONFLICT,
+                    f"--labels has {name!r} as output {index}, and {origin} has it as {own.index(name)}. {fix}",
+                )
+        if record.get("forgotten_classes"):
+            notes.add(CONFLICT, f"--labels differs from the names under which {origin} has forgotten classes. {fix}")
+        old, new = next((pair for pair in zip(own, given, strict=False) if pair[0] != pair[1]), (None, None))
+        if new is not None:
+            notes.add(RENAMED, f"--labels replaces the class names of {origin}: {old!r} is now {new!r}.")
+        return given
+
+    def preprocessing(
+        self,
+        defaults: Mapping[str, Any],
+        notes: Notes,
+        own: Mapping[str, Any] | None = None,
+        origin: object = "the model",
+    ) -> Preprocessing:
+        """The flags come first, then the model's `own` settings, and then the `defaults` of its architecture."""
+        own = {key: value for key, value in (own or {}).items() if key in (*_KEYS, "size") and value is not None}
+        given = self._settings()
+        channels = Preprocessing.from_config({**defaults, **own, **given}, "--preprocess").input_size[0]
+        if "size" in own:
+            own["input_size"] = (channels, *own.pop("size"))
+        if self.size is not None:
+            given["input_size"] = (channels, self.size, self.size)
+        given = {key: value for key, value in given.items() if not (self.is_borrowed and key in own)}
+        preprocessing = Preprocessing.from_config({**defaults, **own, **given}, "--size or --preprocess")
+        stated = Preprocessing.from_config({**defaults, **given, **own}, origin)
+        if changed := [key for key in _KEYS if _differ(getattr(preprocessing, key), getattr(stated, key))]:
+            used, passed = (
+                ", ".join(f"{key}={getattr(each, key)}" for key in changed) for each in (preprocessing, stated)
+            )
+            notes.add(OVERRIDDEN, f"The flags' {used} is used, where {origin} has {passed}.")
+        if assumed := [
+            f"{key}={getattr(preprocessing, key)}" for key in _KEYS if key not in {*given, *own, "crop_mode"}
+        ]:
+            notes.add(ASSUMED, f"Assumed {', '.join(assumed)}. Set them with --size and --preprocess.")
+        return preprocessing
+
+    def _settings(self) -> dict[str, Any]:
         source = self.preprocess or {}
         given = dict(source) if isinstance(source, Mapping) else records.read_json(Path(source))
-        is_timm_config = "pretrained_cfg" in given
-        given = given["pretrained_cfg"] or {} if is_timm_config else given
+        given = given["pretrained_cfg"] or {} if "pretrained_cfg" in given else given
         if not isinstance(given, Mapping):
             raise InputError("pretrained_cfg in --preprocess must hold keys such as mean and std.")
-        given, keys = dict(given), asdict(Preprocessing())
         if "tag" not in given and "classifier" not in given:
             # A whole timm config has many other keys. In a hand-written file, a stray one is a typo.
-            for key in given.keys() - keys:
-                raise unknown("--preprocess key", key, keys)
-        if self.size is not None:
-            channels = Preprocessing.from_config({**defaults, **given}, "--preprocess").input_size[0]
-            given["input_size"] = (channels, self.size, self.size)
-        preprocessing = Preprocessing.from_config({**defaults, **given}, "--size or --preprocess")
-        assumed = [f"{key}={getattr(preprocessing, key)}" for key in keys if key not in {*given, "crop_mode"}]
-        if assumed and notes is not None:
-            notes.add(f"Assumed {', '.join(assumed)}. Set them with --size and --preprocess.")
-        return preprocessing
+            for key in given.keys() - set(_KEYS):
+                raise unknown("--preprocess key", key, _KEYS)
+        return {key: given[key] for key in _KEYS if given.get(key) is not None}
+
+
+def names_by_index(content: Any, by_name: bool) -> list[str]:
+    """From a list, an `id2label`, or with `by_name` a `class_to_idx`. Keras's entries are [synset, name]."""
+    if isinstance(content, Mapping):
+        places = (
+            {str(index): name for name, index in content.items()}
+            if by_name
+            else {str(k): v for k, v in content.items()}
+        )
+        content = [places[str(index)] for index in range(len(content))]
+    if not isinstance(content, list) or not content:
+        raise ValueError
+    return [str(name[-1] if isinstance(name, list) else name) for name in content]
 
 
 def _json_names(text: str, source: PathLike) -> list[str]:
-    """A list, `id2label`, `class_to_idx`, or Keras's ImageNet index, whose entries are [synset, name]."""
     try:
         content = json.loads(text)
-        if isinstance(content, dict):
-            if all(isinstance(value, int) for value in content.values()):
-                content = {str(index): name for name, index in content.items()}
-            content = [content[str(index)] for index in range(len(content))]
-        if not isinstance(content, list) or not content:
-            raise ValueError
-        return [str(name[-1] if isinstance(name, list) else name) for name in content]
+        by_name = isinstance(content, dict) and all(isinstance(value, int) for value in content.values())
+        return names_by_index(content, by_name)
     except (ValueError, LookupError, RecursionError) as error:
         raise InputError(
             f"--labels {source} must hold a list of class names in output order, or names by index from 0."
         ) from error
+
+
+def _differ(ours: Any, theirs: Any) -> bool:
+    return (
+        ours != theirs
+        if isinstance(ours, str) or np.shape(ours) != np.shape(theirs)
+        else not np.allclose(ours, theirs, rtol=0, atol=1e-4)
+    )

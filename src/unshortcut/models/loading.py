@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,27 +12,29 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from unshortcut import records
-from unshortcut.caveats import Notes
-from unshortcut.errors import InputError, first_line, require_extra
+from unshortcut.caveats import Notes, caveat
+from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.computed import deep_copy
 from unshortcut.models.formats.alterations import first_convolution
-from unshortcut.models.formats.architectures import Architecture
-from unshortcut.models.formats.checkpoint import CheckpointFormat, load_checkpoint
-from unshortcut.models.formats.image_processors import imitate, load_processor
-from unshortcut.models.formats.onnx import OnnxModule
+from unshortcut.models.formats.bare_files import from_checkpoint, from_onnx
+from unshortcut.models.formats.checkpoint import CheckpointFormat
 from unshortcut.models.formats.peft import ADAPTER_FILE, load_adapter, merged
-from unshortcut.models.formats.tag import mark_in
+from unshortcut.models.formats.tag import tag_in
 from unshortcut.models.formats.timm import TimmFormat, imagenet_names, load_timm, stated_names
 from unshortcut.models.formats.transformers import TransformersFormat, load_transformers, names_in
 from unshortcut.models.formats.zero_shot import is_zero_shot, load_zero_shot
 from unshortcut.models.hints import Labels, ModelHints, PathLike, Preprocess
 from unshortcut.models.stored import Format, StoredModel
+from unshortcut.preprocessing import Preprocessing
 from unshortcut.tasks import MULTI_LABEL
 
-__all__ = ["Labels", "ModelHints", "ModelSource", "PathLike", "Preprocess", "load_model"]
+__all__ = ["Labels", "ModelHints", "ModelSource", "PathLike", "Preprocess", "hints_after", "load_model"]
 
 ModelSource = PathLike | nn.Module
+
+GREY = caveat("grey-input")
+SPARE_OUTPUTS = caveat("spare-outputs")
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".bin", ".onnx")
@@ -46,7 +48,7 @@ def load_model(source: ModelSource, hints: ModelHints, notes: Notes) -> StoredMo
     elif not isinstance(source, str | os.PathLike):
         raise InputError(f"MODEL must be a path, a hub id or an nn.Module, not {type(source).__name__}.")
     elif (path := Path(source).expanduser()).is_file():
-        stored = (_from_onnx if path.suffix.lower() == ".onnx" else _from_checkpoint)(path, hints, notes)
+        stored = (from_onnx if path.suffix.lower() == ".onnx" else from_checkpoint)(path, hints, notes)
     else:
         stored = _from_folder(path, hints, notes) if path.is_dir() else _from_hub(str(source), hints, notes)
     module: Any = stored.module
@@ -63,22 +65,30 @@ def load_model(source: ModelSource, hints: ModelHints, notes: Notes) -> StoredMo
     return stored
 
 
+def hints_after(stored: StoredModel, hints: ModelHints) -> ModelHints:
+    """For models opened beside `stored`, such as its original, which are like it unless they say otherwise."""
+    names, form = list(stored.names or ()), stored.format
+    if len(names) < stored.record.get("class_count", 0):
+        for each in stored.record.get("dropped_outputs", []) if names else ():
+            names.insert(each["index"], each["name"])
+    arch = hints.arch or (str(form.arch) if isinstance(form, CheckpointFormat) else form.architecture)
+    settings = asdict(stored.preprocessing) if stored.preprocessing else hints.preprocess
+    return ModelHints(arch, hints.labels or names or None, hints.size, settings, is_borrowed=True)
+
+
 def _from_folder(folder: Path, hints: ModelHints, notes: Notes) -> StoredModel:
     record = records.read(folder) if (folder / records.RECORD_FILE).exists() else {}
     exported = sorted(folder.glob("[!.]*.onnx"))
     if "checkpoint" in record:
-        stored = _from_checkpoint(folder / record["checkpoint"]["file"], ModelHints(), notes)
-        return _with_hints(stored, str(folder), hints, notes)
+        return from_checkpoint(folder / record["checkpoint"]["file"], hints, notes)
     if len(exported) == 1 and not any(file.suffix in _FILE_SUFFIXES[:-1] for file in folder.iterdir()):
-        return _from_onnx(exported[0], hints, notes)
+        return from_onnx(exported[0], hints, notes)
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise InputError(
             f"{folder} has no config.json, so it is not a timm or transformers model. "
             "For a bare checkpoint, name the file itself, with --arch."
         )
-    hints = replace(hints, labels=record.get("prompts")) if hints.labels is None else hints
-    stored = _from_config(folder, str(folder), f"local-dir:{folder}", hints, notes)
-    return replace(stored, record=record, mark=stored.mark or mark_in(folder), address=str(folder))
+    return _from_config(folder, str(folder), f"local-dir:{folder}", record, hints, notes)
 
 
 def _from_hub(source: str, hints: ModelHints, notes: Notes) -> StoredModel:
@@ -97,69 +107,39 @@ def _from_hub(source: str, hints: ModelHints, notes: Notes) -> StoredModel:
             causes.append(first_line(error))
     if folder is None:
         raise InputError(f"MODEL {source} does not exist here, and the Hugging Face hub did not serve it: {causes[0]}.")
-    stored = _from_config(folder, name, f"hf-hub:{name}", hints, notes)
-    return replace(stored, mark=stored.mark or mark_in(folder), address=name)
+    return _from_config(folder, name, f"hf-hub:{name}", {}, hints, notes)
 
 
-def _from_config(folder: Path, address: str, timm_address: str, hints: ModelHints, notes: Notes) -> StoredModel:
+def _from_config(
+    folder: Path, address: str, timm_address: str, record: dict[str, Any], hints: ModelHints, notes: Notes
+) -> StoredModel:
     """`folder` holds the config. The two addresses are what transformers and timm call the model."""
+    config = {} if (folder / ADAPTER_FILE).exists() else records.read_json(folder / "config.json")
     if (folder / ADAPTER_FILE).exists():
-        return _with_hints(load_adapter(address, folder, notes), address, hints, notes)
-    config = records.read_json(folder / "config.json")
-    if is_zero_shot(config):
-        return _with_hints(load_zero_shot(address, hints.names(), notes), address, replace(hints, labels=None), notes)
-    if "model_type" in config:
+        stored = load_adapter(address, folder, notes)
+    elif is_zero_shot(config):
+        stored = load_zero_shot(address, hints.names() or record.get("prompts"), notes)
+    elif "model_type" in config:
         stored = replace(load_transformers(address, notes), loaded_from=config.get("_name_or_path"))
-        return _with_hints(stored, address, hints, notes)
-    if "architecture" in config:
-        return _with_hints(load_timm(timm_address, config, folder, notes), address, hints, notes)
-    raise InputError(f"{folder / 'config.json'} has neither timm's 'architecture' nor transformers' 'model_type'.")
+    elif "architecture" in config:
+        stored = load_timm(timm_address, config, folder, notes)
+    else:
+        raise InputError(f"{folder / 'config.json'} has neither timm's 'architecture' nor transformers' 'model_type'.")
+    tag = tag_in(folder)
+    stored = replace(stored, record=record or dict(tag.record or {}), mark=tag.mark or stored.mark, address=address)
+    return _with_hints(stored, address, hints, notes)
 
 
 def _with_hints(stored: StoredModel, address: str, hints: ModelHints, notes: Notes) -> StoredModel:
-    """A model that describes itself takes --labels only where it has not named its classes."""
-    # One name is that of a single logit, which stands for two classes.
-    is_unnamed = stored.names is None or stored.names[0] == "LABEL_0" or len(stored.names) == 1
-    if hints.labels is not None and is_unnamed:
-        stored.names = hints.names()
-    elif hints.labels is not None:
-        notes.add(f"{address} has its own class names, so --labels does not apply to it.")
-    if hints.size or hints.preprocess:
-        notes.add(f"{address} has its own preprocessing, so --size and --preprocess do not apply to it.")
+    """The record keeps preprocessing that came from the flags, since the model's own config is left as it is."""
+    stored.names = hints.names_with(stored.names, stored.record, address, notes)
     stored.names = None if stored.names == ["LABEL_0"] else stored.names or imagenet_names(stored)
+    if own := stored.preprocessing:
+        joined = hints.preprocessing({}, notes, asdict(own) | stored.record.get("preprocess", {}), address)
+        stored.preprocessing = type(own)(**asdict(joined))
+        if stored.preprocessing != own:
+            stored.format.recorded = {"preprocess": asdict(joined)}
     return stored
-
-
-def _from_checkpoint(file: Path, hints: ModelHints, notes: Notes) -> StoredModel:
-    record = records.read(file.parent) if (file.parent / records.RECORD_FILE).exists() else {}
-    described = record.get("checkpoint", {})
-    is_ours = described.get("file") == file.name
-    if is_ours and hints.arch is None:
-        labels = described["labels"] if hints.labels is None else hints.labels
-        hints = ModelHints(described["arch"], labels, hints.size, hints.preprocess or described["preprocess"])
-    if hints.arch is None:
-        fix = f", or name its folder {file.parent}" if (file.parent / "config.json").exists() else ""
-        raise InputError(f"{file} is a bare checkpoint. Pass --arch with a timm name or torchvision:NAME{fix}.")
-    arch, names = Architecture.parse(hints.arch), hints.names()
-    stored = load_checkpoint(file, arch, hints.preprocessing(arch.settings, notes), notes)
-    return replace(stored, names=names, record=record if is_ours else {})
-
-
-def _from_onnx(file: Path, hints: ModelHints, notes: Notes) -> StoredModel:
-    """The config files that an exporter leaves beside it give the class names and the preprocessing."""
-    module: Any = OnnxModule(file)
-    config = records.read_json(file.with_name("config.json")) if file.with_name("config.json").exists() else {}
-    module.problem_type, module.pretrained_cfg = config.get("problem_type"), config
-    names = hints.names() or stated_names(module) or names_in(config.get("id2label") or {}) or None
-    preprocessing = None
-    if file.with_name("preprocessor_config.json").exists() and not (hints.size or hints.preprocess):
-        require_extra("transformers", "transformers", f"The image processor beside {file}")
-        preprocessing = imitate(load_processor(str(file.parent)), config.get("num_channels", 3), str(file), notes)
-    elif stated := config.get("pretrained_cfg"):
-        preprocessing = hints.preprocessing(stated, None)
-    elif module.settings:
-        preprocessing = hints.preprocessing(module.settings, notes)
-    return StoredModel(module, Format(), names, preprocessing)
 
 
 def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredModel:
@@ -171,9 +151,13 @@ def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredMo
         raise InputError("An image-text model needs its tokenizer. Pass its folder or hub id, with labels=.")
     settings = getattr(module, "pretrained_cfg", None) or {}
     id2label = getattr(getattr(module, "config", None), "id2label", None) or {}
-    names = hints.names() or stated_names(module) or names_in(id2label)
-    described = hints.size or hints.preprocess
-    preprocessing = hints.preprocessing(settings, notes if described else None) if described or settings else None
+    own_names = stated_names(module) or names_in(id2label)
+    names = hints.names_with(own_names, {}, "the module", notes)
+    # A timm module has the settings of its pretrained weights, whatever it was trained with since.
+    if hints.size or hints.preprocess:
+        preprocessing = hints.preprocessing(settings, notes)
+    else:
+        preprocessing = Preprocessing.from_config(settings, "The module's pretrained_cfg") if settings else None
     try:
         module = deep_copy(module, module)
     except (RuntimeError, TypeError) as error:
@@ -208,7 +192,7 @@ def _notice_one_channel(stored: StoredModel, notes: Notes) -> None:
         return
     stored.preprocessing = grey = preprocessing.in_grey()
     notes.add(
-        f"The model takes one channel, so pictures are made grey, with mean {grey.mean[0]} and std {grey.std[0]}."
+        GREY, f"The model takes one channel, so pictures are made grey, with mean {grey.mean[0]} and std {grey.std[0]}."
     )
 
 
@@ -219,6 +203,7 @@ def _name_spare_outputs(stored: StoredModel, notes: Notes) -> None:
     if stored.names and widths[-1:] == [_IMAGENET_OUTPUTS] and 2 <= len(stored.names) <= 0.9 * _IMAGENET_OUTPUTS:
         count = len(stored.names)
         notes.add(
-            f"The model has {_IMAGENET_OUTPUTS} outputs, so the {count} class names were given to the first ones."
+            SPARE_OUTPUTS,
+            f"The model has {_IMAGENET_OUTPUTS} outputs, so the {count} class names were given to the first ones.",
         )
         stored.names = stored.names + [f"#{index}" for index in range(count, _IMAGENET_OUTPUTS)]

@@ -1,11 +1,16 @@
-"""Keeping a pruned model as sparse as it came in."""
+"""Keeping a pruned model as sparse as it came in, whether under masks or with its zeros made permanent."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
+from torch.utils.hooks import RemovableHandle
 
 # Of hardware for sparse matrices, which keeps 2 weights in each 4.
 _GROUP = 4
+# With this share of exact zeros, weights were pruned: training leaves next to none.
+_PRUNED = 0.1
 
 
 def masks_of(module: nn.Module) -> list[tuple[str, str]]:
@@ -14,12 +19,37 @@ def masks_of(module: nn.Module) -> list[tuple[str, str]]:
     return [(path, hook._tensor_name) for path, hook in hooks if isinstance(hook, BasePruningMethod)]
 
 
+def zeroed_in(module: nn.Module) -> list[str]:
+    """The names of the weights that hold a pruning without a mask, as `prune.remove` leaves them."""
+    matrices = {name: each for name, each in module.named_parameters() if each.ndim > 1 and name.endswith("weight")}
+    # A layer of zeros alone was initialised so.
+    kept = {name: count for name, each in matrices.items() if (count := int(each.count_nonzero()))}
+    # Zeros in the head alone come from an L1 penalty, or from a silenced label.
+    body = list(kept)[:-1]
+    if sum(kept[name] for name in body) >= (1 - _PRUNED) * sum(matrices[name].numel() for name in body):
+        return []
+    return [name for name, count in kept.items() if count < (1 - _PRUNED / 10) * matrices[name].numel()]
+
+
+def is_pruned(module: nn.Module) -> bool:
+    return bool(masks_of(module) or zeroed_in(module))
+
+
+def hold_zeros(module: nn.Module) -> list[RemovableHandle]:
+    """Give no gradient to the weights that were pruned without a mask, until the handles are removed."""
+    weights = (module.get_parameter(name) for name in zeroed_in(module))
+    return [each.register_hook(partial(_where_nonzero, each)) for each in weights if each.requires_grad]
+
+
 @torch.no_grad()
 def prune_like(fresh: nn.Module, original: nn.Module) -> None:
     """Prune the smallest weights of `fresh`, as many in each layer as `original` has pruned.
 
     The original's masks are not copied: its training data chose them.
     """
+    for name in zeroed_in(original):
+        weights = fresh.get_parameter(name)
+        weights.mul_(mask_like((original.get_parameter(name) != 0).to(weights), weights))
     for path, name in masks_of(fresh):
         layer, mask = fresh.get_submodule(path), getattr(original.get_submodule(path), f"{name}_mask")
         weights = getattr(layer, f"{name}_orig")
@@ -44,3 +74,7 @@ def mask_like(mask: Tensor, weights: Tensor) -> Tensor:
 def _largest(sizes: Tensor, count: int) -> Tensor:
     order = sizes.argsort(dim=-1, descending=True, stable=True)
     return torch.zeros_like(sizes).scatter_(-1, order[..., :count], 1)
+
+
+def _where_nonzero(weights: Tensor, gradient: Tensor) -> Tensor:
+    return gradient * (weights != 0)

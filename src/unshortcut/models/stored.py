@@ -3,8 +3,10 @@
 import hashlib
 import re
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,13 +18,23 @@ from unshortcut.models.formats.tag import Tag
 from unshortcut.models.fresh import reinitialise
 from unshortcut.preprocessing import Preprocessing
 
+Record = Mapping[str, Any]
+
 
 class Format:
     """The base serves a caller's own `nn.Module`, which is saved as a plain state dict."""
 
-    def save(self, module: nn.Module, folder: Path, mark: str | None = None) -> dict[str, Any]:
-        """Write the model with `mark` inside its weights' file. Returns what the record needs to open it again."""
-        save_model(module, str(folder / "model.safetensors"), Tag(mark).added_to({}) or None)
+    # What the flags said of the model, where its own files do not keep it.
+    recorded: Mapping[str, Any] = MappingProxyType({})
+
+    def save(
+        self, module: nn.Module, folder: Path, mark: str | None = None, record: Record | None = None
+    ) -> dict[str, Any]:
+        """Write the model, with `mark` and the forgotten classes of `record` inside its weights' file.
+
+        Returns what the record must add for the folder to open again.
+        """
+        save_model(module, str(folder / "model.safetensors"), Tag.of(mark, record).added_to({}) or None)
         return {}
 
     @property

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import timm
 import torchvision
 from torch import nn
 
@@ -54,6 +55,20 @@ class Architecture:
         elif name not in (known := [TORCHVISION + each for each in torchvision.models.list_models(torchvision.models)]):
             raise unknown("architecture", name, known)
         return cls(name, options)
+
+    @classmethod
+    def called(cls, text: str) -> list[Self]:
+        """Those that a name in a checkpoint may mean, such as `ResNet-18`."""
+
+        def bare(name: str) -> str:
+            return re.sub(r"[\W_]", "", name.lower())
+
+        name = re.sub(r"^(torchvision(:|\.models\.)|(hf[-_]hub:)?timm[/:])", "", text.strip())
+        known = [TORCHVISION + each for each in torchvision.models.list_models(torchvision.models)] + timm.list_models()
+        found = [each for each in known if bare(each.removeprefix(TORCHVISION)) == bare(name)]
+        if "." in name and name in timm.list_pretrained():
+            return [cls(name)]
+        return [cls(each) for each in (found[::-1] if "timm" in text else found)]
 
     def __str__(self) -> str:
         options = ", ".join(f"{key}={value!r}" for key, value in self.options.items())

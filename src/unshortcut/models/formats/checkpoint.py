@@ -1,26 +1,36 @@
 """A bare checkpoint joined to the architecture that `--arch` names."""
 
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import load_weights
 from unshortcut.models.formats.alterations import alter, count_outputs, layers_in
 from unshortcut.models.formats.architectures import Architecture
-from unshortcut.models.formats.checkpoint_file import CheckpointFile, Place, is_averaged, read_checkpoint
+from unshortcut.models.formats.checkpoint_file import CheckpointFile, Place, is_averaged
+from unshortcut.models.formats.metadata import brought_up_to_date
 from unshortcut.models.formats.tag import Tag
 from unshortcut.models.pruning import prune_like
-from unshortcut.models.stored import Format, StoredModel
+from unshortcut.models.stored import Format, Record, StoredModel
 from unshortcut.preprocessing import Preprocessing
 
+ENTRY_READ = caveat("checkpoint-entry")
+ARCH_ASSUMED = caveat("architecture-assumed")
+OTHER_NETWORKS = caveat("checkpoint-other-networks")
+
 _PROBE_CLASS_COUNT = 7919
+# Parts of a training wrapper that play no part in a prediction.
+_TRAINING_PART = re.compile(
+    r"criterion|loss|metric|acc(uracy)?(_|\d|$)|f1|auroc|confusion|conf_?mat|n_averaged|class_weight"
+)
 
 
 @dataclass(frozen=True)
@@ -42,21 +52,37 @@ class CheckpointFormat(Format):
     # Those that get the new weights. The first was read.
     copies: list[WeightsCopy]
     heads: list[str]
+    # How many outputs the file has, and each present output's place among them. None if it was put back.
+    count: int
+    outputs: list[int | None]
 
-    def save(self, module: nn.Module, folder: Path, mark: str | None = None) -> dict[str, Any]:
+    def save(
+        self, module: nn.Module, folder: Path, mark: str | None = None, record: Record | None = None
+    ) -> dict[str, Any]:
         state = {key: value.cpu().contiguous().clone() for key, value in module.state_dict().items()}
         entries: dict[Place, Any] = {}
         for copy in self.copies:
             old = self.file.entries[copy.place]
             if copy.place not in entries:
-                # A wrapper's small buffers, such as a loss's class weights, must stay for it to load strictly.
-                entries[copy.place] = OrderedDict((key, value) for key, value in old.items() if value.ndim <= 1)
+                # A wrapper needs its own tensors, such as a loss's class weights, to load strictly.
+                kept = ((key, self._of_wrapper(key, value)) for key, value in old.items() if _is_kept(key, value))
+                entries[copy.place] = OrderedDict(kept)
                 # torch keeps the layers' versions in an attribute.
                 vars(entries[copy.place]).update(getattr(old, "__dict__", {}))
             entries[copy.place] |= {theirs: state[ours] for ours, theirs in copy.keys.items() if ours in state}
         described = {"arch": str(self.arch), "labels": self.names, "preprocess": asdict(self.preprocessing)}
-        self.file.write(entries, folder, Tag(mark, described))
-        return {"checkpoint": {"file": self.file.name, **described}}
+        metadata, cleared = brought_up_to_date(self.file.metadata, self.count, self.outputs, self.names)
+        tag = replace(Tag.of(mark, record), checkpoint=described | {"base": (record or {}).get("base")})
+        self.file.write(entries, metadata, folder, tag)
+        return {"checkpoint": {"file": self.file.name, **described, "cleared": cleared}}
+
+    def _of_wrapper(self, key: str, value: Tensor) -> Tensor:
+        if not _is_for_training(key):
+            return value
+        for dim in (dim for dim, size in enumerate(value.shape) if size == self.count):
+            value = value.index_select(dim, torch.tensor([place or 0 for place in self.outputs]))
+        # A matrix, such as a loss's class centres, was learned from the data.
+        return torch.zeros_like(value) if value.ndim > 1 else value
 
     @property
     def pretrained_name(self) -> str | None:
@@ -76,14 +102,16 @@ class CheckpointFormat(Format):
         return fresh
 
 
-def load_checkpoint(path: Path, arch: Architecture, preprocessing: Preprocessing, notes: Notes) -> StoredModel:
-    file, size = read_checkpoint(path), preprocessing.input_size
+def load_checkpoint(
+    path: Path, file: CheckpointFile, arch: Architecture, preprocessing: Preprocessing, notes: Notes
+) -> StoredModel:
+    size = preprocessing.input_size
     with torch.random.fork_rng(devices=[]):
         layout = arch.build(_PROBE_CLASS_COUNT, size).state_dict()
         heads = [layer for layer, weight in layers_in(layout).items() if len(weight) == _PROBE_CLASS_COUNT]
         if not heads:
             raise InputError(f"--arch {arch} has no layer with one output per class. Name a classifier.")
-        copies, problems = list(_copies(file, arch, layout)), []
+        copies, problems = [_with_head(file, copy, layout, heads) for copy in _copies(file, arch, layout)], []
         for copy, variant in ((copy, variant) for copy in copies for variant in arch.variants()):
             weights = {ours: file.entries[copy.place][theirs] for ours, theirs in copy.keys.items()}
             module = variant.build(count_outputs(weights, heads[-1]) or 2, size)
@@ -100,16 +128,23 @@ def load_checkpoint(path: Path, arch: Architecture, preprocessing: Preprocessing
             )
     load_weights(module, weights)
     if copy.place or is_averaged(copy.prefix):
-        notes.add(f"Read the weights under {'.'.join(map(str, copy.place)) or copy.prefix!r} in {path.name}.")
+        notes.add(
+            ENTRY_READ, f"Read the weights under {'.'.join(map(str, copy.place)) or copy.prefix!r} in {path.name}."
+        )
     for option, value in arch.assumed.items():
         notes.add(
+            ARCH_ASSUMED,
             f"Assumed {option}={value}, as torchvision sets it with pretrained weights. If training started "
-            f"from random ones, pass --arch '{arch.name}({option}={not value})'."
+            f"from random ones, pass --arch '{arch.name}({option}={not value})'.",
         )
     for head in guessed:
-        notes.add(f"Assumed ReLU between the layers of {head}. For another activation, pass the module in Python.")
+        notes.add(
+            ARCH_ASSUMED,
+            f"Assumed ReLU between the layers of {head}. For another activation, pass the module in Python.",
+        )
     written = _twins(file, copy, copies, notes)
-    stored_as = CheckpointFormat(file, variant, None, preprocessing, written, heads)
+    count = count_outputs(weights, heads[-1]) or 2
+    stored_as = CheckpointFormat(file, variant, None, preprocessing, written, heads, count, list(range(count)))
     return StoredModel(module, stored_as, None, preprocessing, mark=file.tag.mark)
 
 
@@ -123,7 +158,33 @@ def _copies(file: CheckpointFile, arch: Architecture, layout: Collection[str]) -
         for prefix in sorted(prefixes, key=lambda each: not is_averaged(each)):
             inner = tuple(other for other in prefixes if other != prefix and other.startswith(prefix))
             mine = (key for key in plain if key.startswith(prefix) and not key.startswith(inner))
-            yield WeightsCopy(place, prefix, {key.removeprefix(prefix): plain[key] for key in mine})
+            keys = {key.removeprefix(prefix): plain[key] for key in mine}
+            # A subclass of the network may hold its own loss and metrics.
+            yield WeightsCopy(place, prefix, {k: v for k, v in keys.items() if k in layout or not _is_for_training(k)})
+
+
+def _with_head(file: CheckpointFile, copy: WeightsCopy, layout: dict[str, Tensor], heads: list[str]) -> WeightsCopy:
+    """A wrapper may hold a backbone without a head, and beside it one linear layer."""
+    head, weights, parent = heads[-1], file.entries[copy.place], copy.prefix.rstrip(".").rpartition(".")[0]
+    if not copy.prefix or any(key.startswith(f"{head}.") for key in copy.keys):
+        return copy
+    beside = (key for key in weights.keys() - copy.keys.values() if key.startswith(parent))
+    others = [key for key in beside if weights[key].ndim > 1 and key.endswith("weight") and not _is_for_training(key)]
+    if len(others) != 1 or weights[others[0]].shape[1:] != layout[f"{head}.weight"].shape[1:]:
+        return copy
+    layer = others[0].removesuffix("weight")
+    return replace(
+        copy, keys=copy.keys | {f"{head}.{key.removeprefix(layer)}": key for key in weights if key.startswith(layer)}
+    )
+
+
+def _is_for_training(key: str) -> bool:
+    return any(_TRAINING_PART.search(part) for part in key.lower().split("."))
+
+
+def _is_kept(key: str, value: Tensor) -> bool:
+    """Of the tensors beside the network. Another network's matrices would still know what was unlearned."""
+    return value.squeeze().ndim <= 1 or _is_for_training(key)
 
 
 def _problem(state: dict[str, Tensor], weights: dict[str, Tensor], keys: dict[str, str]) -> str | None:
@@ -151,11 +212,15 @@ def _twins(file: CheckpointFile, read: WeightsCopy, copies: list[WeightsCopy], n
 
     twins = [read, *filter(is_twin, copies)]
     kept = {key for twin in twins if twin.place == read.place for key in twin.keys.values()}
-    if left := [key for key, value in file.entries[read.place].items() if value.ndim > 1 and key not in kept]:
+    if left := [key for key, value in file.entries[read.place].items() if key not in kept and not _is_kept(key, value)]:
         notes.add(
+            OTHER_NETWORKS,
             f"{file.name} holds more than one network. The one with {next(iter(read.keys.values()))} was read, "
-            f"and the other weights, such as {left[0]}, are not written back."
+            f"and the other weights, such as {left[0]}, are not written back.",
         )
     if file.averaged_names and not any(map(is_averaged, [*read.place, read.prefix])):
-        notes.add(f"{file.averaged_names[0]!r} in {file.name} is no whole state dict, so the plain weights were read.")
+        notes.add(
+            ENTRY_READ,
+            f"{file.averaged_names[0]!r} in {file.name} is no whole state dict, so the plain weights were read.",
+        )
     return twins

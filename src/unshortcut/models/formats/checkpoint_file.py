@@ -27,6 +27,9 @@ from unshortcut.models.stored import unreadable
 # In timm's order, so that a file gives us the weights that it gives timm. Any averaged weights come before the rest.
 _WRAPPERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
 
+# Of the largest state dict in a file, the least that another needs to be a network.
+_NETWORK_SHARE = 0.05
+
 # The keys that lead to a state dict. There are none where it is the whole file.
 Place = tuple[Any, ...]
 
@@ -48,14 +51,14 @@ class CheckpointFile:
     def weights(self) -> Mapping[str, Tensor]:
         return next(iter(self.entries.values()))
 
-    def write(self, entries: dict[Place, dict[str, Tensor]], folder: Path, tag: Tag) -> None:
+    def write(self, entries: dict[Place, dict[str, Tensor]], metadata: dict[str, Any], folder: Path, tag: Tag) -> None:
         if self.name.endswith(".safetensors"):
             weights = {key: value.clone() for key, value in entries[()].items()}
-            save_file(weights, folder / self.name, tag.added_to(self.metadata))
+            save_file(weights, folder / self.name, tag.added_to(metadata))
             return
         for weights in entries.values():
             vars(weights).update(tag.added_to({}))
-        content: Any = entries.get(()) or deepcopy(self.metadata)
+        content: Any = entries.get(()) or deepcopy(metadata)
         for place in filter(None, entries):
             reduce(lambda outer, key: outer.setdefault(key, {}), place[:-1], content)[place[-1]] = entries[place]
         # Written by Python, so that a full disk is an OSError.
@@ -74,6 +77,9 @@ def read_checkpoint(file: Path) -> CheckpointFile:
     for key, value in outer.items():
         if isinstance(value, Mapping) and (key in _WRAPPERS or is_averaged(key)):
             found |= {(key, inner): each for inner, each in value.items() if _is_state_dict(each)}
+    # A loss, a metric or a scaler has a state dict too.
+    sizes = {place: sum(each.numel() for each in weights.values()) for place, weights in found.items()}
+    found = {place: found[place] for place in found if sizes[place] > _NETWORK_SHARE * max(sizes.values())}
     # mmengine swaps the two when it saves, so that its `state_dict` is the average.
     is_swapped = "message_hub" in outer
 
@@ -91,7 +97,7 @@ def read_checkpoint(file: Path) -> CheckpointFile:
             "Save them with torch.save(model.state_dict(), FILE)."
         )
     places = sorted((place for place in found if place in plain or is_averaged(place[0])), key=rank)
-    metadata = {key: value for key, value in outer.items() if not _holds_tensors(value)}
+    metadata = {key: value for key, value in outer.items() if not _holds_tensors(value) and (key,) not in places}
     for place in (place for place in places if len(place) > 1):
         metadata[place[0]] = {key: value for key, value in outer[place[0]].items() if not _holds_tensors(value)}
     averaged = [key for key, value in outer.items() if is_averaged(key) and _holds_tensors(value) and not is_swapped]
@@ -133,7 +139,7 @@ def _harmless_globals() -> list[Any]:
         for core in ("core", "_core")
     ]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
-    containers = [argparse.Namespace, SimpleNamespace, defaultdict, Counter, dict, list, set]
+    containers = [argparse.Namespace, SimpleNamespace, defaultdict, Counter, dict, list, set, range, slice]
     # Python 3.13 moved the path classes, and each system has its own.
     paths = [
         (type(Path()), f"{module}.{name}")
@@ -160,4 +166,5 @@ def _holds_tensors(value: Any) -> bool:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
-    return isinstance(value, Tensor) and value.numel() > 1
+    # A mean for each colour is a setting.
+    return isinstance(value, Tensor) and value.numel() > 3

@@ -8,9 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError, first_line
 from unshortcut.preprocessing import FlooredPreprocessing, Preprocessing
+
+IMITATED = caveat("processor-imitated")
 
 # Mean differences from the processor's pixels, which run from 0 to 1.
 _NOTED_DIFFERENCE, _REFUSED_DIFFERENCE = 0.005, 0.03
@@ -75,7 +77,7 @@ def imitate(processor: Any, channels: int, address: str, notes: Notes) -> Prepro
     if difference(best) > _REFUSED_DIFFERENCE:
         raise refusal
     if difference(best) > _NOTED_DIFFERENCE:
-        notes.add(f"Pictures are prepared a little differently from the image processor of {address}.")
+        notes.add(IMITATED, f"Pictures are prepared a little differently from the image processor of {address}.")
     return best
 
 

@@ -9,11 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unshortcut.errors import InputError, first_line, require_extra
-from unshortcut.models.stored import unreadable
+from unshortcut.models.stored import Format, unreadable
 
 _INPUT_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16, "tensor(double)": torch.float64}
 # Operators that pass their input's values on.
-_PASSING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast"}
+_PASSING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "QuantizeLinear", "DequantizeLinear"}
+
+
+class OnnxFormat(Format):
+    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
+        raise InputError(
+            "An ONNX file can only be queried, so it cannot be trained again. "
+            "Pass the model that it was exported from as --original, or a reference as --retrained."
+        )
 
 
 class OnnxModule(nn.Module):
@@ -47,21 +55,39 @@ class OnnxModule(nn.Module):
             raise InputError(f"{file} returns no scores. Export it so that it returns logits or probabilities.")
         self._output = "logits" if "logits" in outputs else outputs[0]
         self._ends_in_sigmoid = _last_operator(graph, self._output) == "Sigmoid"
+        self._ends_in_softmax = _last_operator(graph, self._output) == "Softmax"
+        shape = next(each.shape for each in self._session.get_outputs() if each.name == self._output)
+        self.output_count = shape[1] if len(shape) > 1 and isinstance(shape[1], int) else None
+        self.metadata = dict(self._session.get_modelmeta().custom_metadata_map)
         # The file's hash stands for its weights, so that an audit can tell two exports apart.
         self.register_buffer("digest", _digest(file, graph))
 
     @property
+    def takes_pictures(self) -> bool:
+        return len(self._shape) == 3
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The input's shape, with the usual sizes where the file leaves them open."""
+        sizes = self._sizes if self.takes_pictures else (None,) * 3
+        return {"input_size": tuple(size or usual for size, usual in zip(sizes, (3, 224, 224), strict=True))}
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """As much of the preprocessing as the file states."""
-        if len(self._shape) != 3:
-            return {}
-        channels, height, width = (self._shape[2], *self._shape[:2]) if self._is_channels_last else self._shape
-        return {"input_size": (channels or 3, height or 224, width or 224)}
+        """As much of the preprocessing as the graph fixes."""
+        return self.defaults if self.takes_pictures and all(self._sizes) else {}
+
+    @property
+    def _sizes(self) -> tuple[int | None, ...]:
+        return (self._shape[2], *self._shape[:2]) if self._is_channels_last else tuple(self._shape)
 
     def forward(self, inputs: Tensor) -> Tensor:
         batch = inputs.detach().cpu().to(_INPUT_TYPES[self._input.type])
         batch = batch.movedim(1, -1) if self._is_channels_last and batch.shape[-1] != self._shape[2] else batch
         output = torch.cat([self._run(part) for part in batch.split(self._batch_size or len(batch))]).to(inputs)
+        if self._ends_in_softmax or _is_rounded_softmax(output):
+            # In float16 or int8, probabilities do not quite add up to 1, and would pass for logits.
+            return output / output.sum(1, keepdim=True).clamp_min(torch.finfo(output.dtype).tiny)
         # Calling torch's sigmoid shows the adapter that these are probabilities, as a torch module would.
         return output.logit(1e-7).sigmoid() if self._ends_in_sigmoid else output
 
@@ -77,6 +103,10 @@ class OnnxModule(nn.Module):
 
     def __deepcopy__(self, _: Any) -> "OnnxModule":
         return self
+
+
+def _is_rounded_softmax(output: Tensor) -> bool:
+    return output.shape[1] > 1 and bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 0.01).all())
 
 
 def _digest(file: Path, graph: Any) -> Tensor:

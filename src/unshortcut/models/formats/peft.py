@@ -9,11 +9,13 @@ from typing import Any
 from torch import nn
 
 from unshortcut import records
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError, first_line, require_extra
-from unshortcut.models.formats.tag import mark_in
+from unshortcut.models.formats.tag import tag_in
 from unshortcut.models.formats.transformers import as_stored, from_pretrained, refuse_untrained
 from unshortcut.models.stored import StoredModel, unreadable
+
+MERGED = caveat("adapter-merged")
 
 ADAPTER_FILE = "adapter_config.json"
 _AUTO_CLASS = "AutoModelForImageClassification"
@@ -52,8 +54,8 @@ def load_adapter(address: str, folder: Path, notes: Notes) -> StoredModel:
             "Merge it where it was trained, with merge_and_unload(), and save the whole model."
         ) from error
     stored = as_stored(merged(adapted, notes), notes, address, base)
-    # What was removed from the base stays removed under an adapter.
-    return replace(stored, adapted=base, mark=mark_in(Path(base)))
+    # The images that were removed from the base stay removed under an adapter.
+    return replace(stored, adapted=base, mark=tag_in(Path(base)).mark)
 
 
 def merged(module: Any, notes: Notes) -> nn.Module:
@@ -69,7 +71,7 @@ def merged(module: Any, notes: Notes) -> nn.Module:
     for leftover in ("peft_config", "_weight_conversions"):
         vars(plain).pop(leftover, None)
     plain._hf_peft_config_loaded = False
-    notes.add("The PEFT adapter was merged into its base, so a result is a whole model and not an adapter.")
+    notes.add(MERGED, "The PEFT adapter was merged into its base, so a result is a whole model and not an adapter.")
     return plain
 
 

@@ -1,4 +1,4 @@
-"""What we keep inside a weights file, where no loader looks: the mark of its private store, and a description.
+"""What we keep inside a weights file, where no loader looks, for when the file is copied without its record.
 
 A safetensors file has it in its header. A pickled state dict has it as an attribute, as torch keeps the layers'
 versions, since one more key would fail a strict `load_state_dict`.
@@ -16,13 +16,23 @@ from safetensors.torch import load_file, save_file
 from unshortcut.errors import InputError
 
 _KEY, _VERSION = "unshortcut", 1
+_FORGOTTEN = ("forgotten_classes", "dropped_outputs", "class_count")
 
 
 @dataclass(frozen=True)
 class Tag:
+    # The digest of the model's private store.
     mark: str | None = None
-    # A bare checkpoint's `arch`, `labels` and `preprocess`.
+    # The part of the record that keeps a later request from bringing a class back.
+    record: dict[str, Any] | None = None
+    # A bare checkpoint's `arch`, `labels`, `preprocess` and `base`.
     checkpoint: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, mark: str | None, record: Mapping[str, Any] | None) -> Self:
+        if not (record and record.get("forgotten_classes")):
+            return cls(mark)
+        return cls(mark, {key: record[key] for key in _FORGOTTEN if key in record})
 
     @classmethod
     def among(cls, metadata: Mapping[str, Any], file: Path) -> Self:
@@ -31,7 +41,7 @@ class Tag:
         try:
             content = json.loads(metadata[_KEY])
             if content["format_version"] == _VERSION:
-                return cls(content["mark"], content["checkpoint"])
+                return cls(content["mark"], content["record"], content["checkpoint"])
         except (ValueError, TypeError, KeyError):
             pass
         raise InputError(f"The {_KEY!r} entry in {file} is damaged or of a later release. Upgrade unshortcut.")
@@ -47,25 +57,25 @@ def header_of(file: Path) -> dict[str, str]:
         return opened.metadata() or {}
 
 
-def mark_in(folder: Path) -> str | None:
-    """The mark in the weights of a timm or transformers folder."""
+def tag_in(folder: Path) -> Tag:
+    """That of the weights in a timm or transformers folder."""
     for file in _weight_files(folder):
         try:
-            mark = Tag.among(header_of(file), file).mark
+            tag = Tag.among(header_of(file), file)
         except (OSError, SafetensorError):
             # The model has loaded, so this file is not one of its own.
             continue
-        if mark:
-            return mark
-    return None
+        if tag != Tag():
+            return tag
+    return Tag()
 
 
-def mark_files(folder: Path, mark: str | None) -> None:
-    """Mark every shard that transformers wrote. Its `save_pretrained` takes no metadata."""
-    for file in _weight_files(folder) if mark else ():
-        marked = file.with_suffix(".marked")
-        save_file(load_file(file), marked, Tag(mark).added_to(header_of(file)))
-        marked.replace(file)
+def tag_files(folder: Path, tag: Tag) -> None:
+    """Tag every shard that transformers wrote. Its `save_pretrained` takes no metadata."""
+    for file in _weight_files(folder) if tag != Tag() else ():
+        tagged = file.with_suffix(".tagged")
+        save_file(load_file(file), tagged, tag.added_to(header_of(file)))
+        tagged.replace(file)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -10,14 +10,17 @@ from safetensors.torch import save_file
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.formats.checkpoint_file import read_checkpoint, refuse_unsafe_pickles
 from unshortcut.models.formats.tag import Tag
-from unshortcut.models.stored import Format, StoredModel, unreadable
+from unshortcut.models.pruning import prune_like
+from unshortcut.models.stored import Format, Record, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.records import write_json
+
+CONFIG_EMPTY = caveat("timm-config-empty")
 
 _SOURCES = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "state_dict")
 
@@ -26,11 +29,13 @@ _SOURCES = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "state_dict
 class TimmFormat(Format):
     config: dict[str, Any]
 
-    def save(self, module: nn.Module, folder: Path, mark: str | None = None) -> dict[str, Any]:
+    def save(
+        self, module: nn.Module, folder: Path, mark: str | None = None, record: Record | None = None
+    ) -> dict[str, Any]:
         weights = {name: tensor.cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
-        save_file(weights, folder / "model.safetensors", Tag(mark).added_to({}) or None)
+        save_file(weights, folder / "model.safetensors", Tag.of(mark, record).added_to({}) or None)
         write_json(folder / "config.json", self.config)
-        return {}
+        return dict(self.recorded)
 
     @property
     def pretrained_name(self) -> str | None:
@@ -40,7 +45,9 @@ class TimmFormat(Format):
     def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:
         name = self.pretrained_name if pretrained else self.config["architecture"]
         # Not `class_count`, which is 2 for a single logit.
-        return create_timm(str(name), module.num_classes, pretrained, self.config.get("model_args") or {})
+        fresh = create_timm(str(name), module.num_classes, pretrained, self.config.get("model_args") or {})
+        prune_like(fresh, module)
+        return fresh
 
 
 def load_timm(address: str, config: dict[str, Any], origin: Path, notes: Notes) -> StoredModel:
@@ -57,7 +64,9 @@ def load_timm(address: str, config: dict[str, Any], origin: Path, notes: Notes) 
         except Exception as error:  # timm passes on whatever its many loaders raise.
             raise unreadable(origin, error) from error
     else:
-        notes.add(f"pretrained_cfg in {origin / 'config.json'} is empty, so the architecture's own was assumed.")
+        notes.add(
+            CONFIG_EMPTY, f"pretrained_cfg in {origin / 'config.json'} is empty, so the architecture's own was assumed."
+        )
         module, config = _without_settings(address, config, origin)
     module.problem_type = config.get("problem_type")
     preprocessing = Preprocessing.from_config(module.pretrained_cfg, origin / "config.json")

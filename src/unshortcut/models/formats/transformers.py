@@ -9,22 +9,25 @@ from torch import nn
 from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, require_extra
 from unshortcut.models.formats.image_processors import imitate, load_processor
-from unshortcut.models.formats.tag import mark_files
-from unshortcut.models.stored import Format, StoredModel, unreadable
+from unshortcut.models.formats.tag import Tag, tag_files
+from unshortcut.models.pruning import prune_like
+from unshortcut.models.stored import Format, Record, StoredModel, unreadable
 
 
 @dataclass
 class TransformersFormat(Format):
     processor: Any
 
-    def save(self, module: Any, folder: Path, mark: str | None = None) -> dict[str, Any]:
+    def save(self, module: Any, folder: Path, mark: str | None = None, record: Record | None = None) -> dict[str, Any]:
         module.save_pretrained(folder)
         self.processor.save_pretrained(folder)
-        mark_files(folder, mark)
-        return {}
+        tag_files(folder, Tag.of(mark, record))
+        return dict(self.recorded)
 
     def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:
-        return type(module)(module.config)
+        fresh = type(module)(module.config)
+        prune_like(fresh, module)
+        return fresh
 
 
 def load_transformers(address: str, notes: Notes) -> StoredModel:

@@ -11,10 +11,10 @@ from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import is_close, load_weights
 from unshortcut.models.formats.image_processors import imitate, load_processor
-from unshortcut.models.formats.tag import mark_files
+from unshortcut.models.formats.tag import Tag, tag_files
 from unshortcut.models.formats.transformers import from_pretrained, refuse_untrained
 from unshortcut.models.prompted import Prompted, Prompts, embedding_of
-from unshortcut.models.stored import Format, StoredModel
+from unshortcut.models.stored import Format, Record, StoredModel
 from unshortcut.progress import track
 
 # The first classifies, and is that of transformers' pipeline. A class must be gone under all of them.
@@ -28,12 +28,12 @@ class ZeroShotFormat(Format):
     tokenizer: Any
     names: list[str]
 
-    def save(self, module: Any, folder: Path, mark: str | None = None) -> dict[str, Any]:
+    def save(self, module: Any, folder: Path, mark: str | None = None, record: Record | None = None) -> dict[str, Any]:
         load_weights(self.whole, module.tower.state_dict())
         for part in (self.whole, self.processor, self.tokenizer):
             part.save_pretrained(folder)
-        mark_files(folder, mark)
-        return {"prompts": self.names}
+        tag_files(folder, Tag.of(mark, record))
+        return {"prompts": self.names, **self.recorded}
 
     def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
         raise InputError(

@@ -1,0 +1,97 @@
+"""Checkpoints and ONNX files, described by the flags, by what they hold, and by the files beside them."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, cast
+
+from unshortcut import records
+from unshortcut.caveats import Notes, caveat
+from unshortcut.errors import InputError, require_extra
+from unshortcut.models.formats.architectures import Architecture
+from unshortcut.models.formats.checkpoint import CheckpointFormat, load_checkpoint
+from unshortcut.models.formats.checkpoint_file import CheckpointFile, read_checkpoint
+from unshortcut.models.formats.image_processors import imitate, load_processor
+from unshortcut.models.formats.metadata import Description, describe, describe_beside
+from unshortcut.models.formats.onnx import OnnxFormat, OnnxModule
+from unshortcut.models.hints import ModelHints
+from unshortcut.models.stored import StoredModel
+
+DESCRIBED = caveat("description-read")
+
+
+def from_checkpoint(path: Path, hints: ModelHints, notes: Notes) -> StoredModel:
+    file = read_checkpoint(path)
+    record = records.read(path.parent) if path.with_name(records.RECORD_FILE).exists() else {}
+    record = record if record.get("checkpoint", {}).get("file") == path.name else {}
+    ours = file.tag.checkpoint or record.get("checkpoint")
+    if not record:
+        record = (file.tag.record or {}) | ({"base": ours["base"]} if ours and ours.get("base") else {})
+    if ours:
+        own = Description([], [ours["labels"]] if ours["labels"] else [], ours["preprocess"])
+    else:
+        own = describe(file.metadata) | describe(_wrapper_statistics(file))
+    beside = Description() if ours else describe_beside(path)
+    problems = []
+    for arch in _architectures(
+        path, hints, ours, own | beside, is_timms="args" in file.metadata and file.metadata.get("version") == 2
+    ):
+        trial = Notes()
+        try:
+            preprocessing = hints.preprocessing(arch.settings, trial, (own | beside).settings, path.name)
+            stored = load_checkpoint(path, file, arch, preprocessing, trial)
+            break
+        except InputError as error:
+            problems.append(error)
+    else:
+        raise problems[0]
+    for text, kind in trial.items():
+        notes.add(kind, text)
+    count = cast(CheckpointFormat, stored.format).count
+    names = hints.names_with(own.names_for(count), record, path.name, notes) or beside.names_for(count)
+    read = ["the architecture"] * (hints.arch is None) + ["the class names"] * bool(names and hints.labels is None)
+    read += list((own | beside).settings) if not (hints.size or hints.preprocess) else []
+    if read and not ours and not hints.is_borrowed:
+        notes.add(
+            DESCRIBED,
+            f"Read {', '.join(read)} from {path.name}{' and the files beside it' * (beside != Description())}.",
+        )
+    return replace(stored, names=names, record=record)
+
+
+def from_onnx(path: Path, hints: ModelHints, notes: Notes) -> StoredModel:
+    """Exporters leave the class names and the preprocessing in the file's metadata, or in config files beside it."""
+    module: Any = OnnxModule(path)
+    config = records.read_json(path.with_name("config.json")) if path.with_name("config.json").exists() else {}
+    module.problem_type, beside = config.get("problem_type"), describe_beside(path)
+    own = Description(settings=module.settings) | describe(module.metadata) | describe(config)
+    own_names = own.names_for(module.output_count) if module.output_count else next(iter(own.name_lists), None)
+    names = hints.names_with(own_names, {}, path.name, notes) or beside.names_for(module.output_count or 0)
+    if path.with_name("preprocessor_config.json").exists():
+        require_extra("transformers", "transformers", f"The image processor beside {path}")
+        found = imitate(load_processor(str(path.parent)), config.get("num_channels", 3), str(path), notes)
+        preprocessing = type(found)(**asdict(hints.preprocessing({}, notes, asdict(found), path.name)))
+        return StoredModel(module, OnnxFormat(), names, preprocessing)
+    is_picture = module.takes_pictures or own.settings
+    preprocessing = hints.preprocessing(module.defaults, notes, own.settings, path.name) if is_picture else None
+    return StoredModel(module, OnnxFormat(), names, preprocessing)
+
+
+def _architectures(
+    path: Path, hints: ModelHints, ours: dict[str, Any] | None, described: Description, is_timms: bool
+) -> list[Architecture]:
+    """Of a name that both libraries have, torchvision's is tried first, unless timm's script wrote the file."""
+    given = [Architecture.parse(hints.arch)] if hints.arch else []
+    if given and not hints.is_borrowed:
+        return given
+    stated = [arch for name in dict.fromkeys(described.archs) for arch in Architecture.called(name)]
+    if is_timms:
+        stated.sort(key=lambda arch: not arch.is_timm)
+    if found := ([Architecture.parse(ours["arch"])] if ours else []) + given + stated:
+        return found
+    fix = f", or name its folder {path.parent}" if path.with_name("config.json").exists() else ""
+    raise InputError(f"{path} does not name its architecture. Pass --arch with a timm name or torchvision:NAME{fix}.")
+
+
+def _wrapper_statistics(file: CheckpointFile) -> dict[str, Any]:
+    """A wrapper that normalises its input keeps the mean and the deviation as buffers."""
+    return {key.rpartition(".")[2]: value for key, value in file.weights.items() if value.numel() == 3}
