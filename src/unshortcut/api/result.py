@@ -119,7 +119,8 @@ def _saved(
     ranks.wait_for_all()
     if ranks.is_rank_zero():
         with writing_together(*filter(None, (session.output, session.private_output))) as (public, *private):
-            record |= stored.format.save(stored.module, public, store.digest if store and is_required else None)
+            mark = store.digest if store and is_required else None
+            record |= stored.format.save(stored.module, public, mark, records.public_part(record))
             records.write_json(public / records.RECORD_FILE, records.public_part(record))
             if store:
                 store.save(private[0])

@@ -31,7 +31,7 @@ from unshortcut.models.carried import Carried, carried_by
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import with_outputs
 from unshortcut.models.hardware import choose_device
-from unshortcut.models.loading import ModelHints, ModelSource, PathLike, load_model
+from unshortcut.models.loading import ModelHints, ModelSource, PathLike, hints_after, load_model
 from unshortcut.models.stored import StoredModel, weights_hash
 from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
@@ -145,8 +145,10 @@ class Session:
             self.private_output = self.output.private_store(self._private, self._inputs)
 
     def open(self, model: ModelSource, hints: ModelHints | None = None) -> BoundModel:
-        """`--history` describes the first model that is opened."""
+        """The flags describe the first model that is opened. They and it then fill in what later ones do not say."""
         stored = load_model(model, hints or self.hints, self.notes)
+        if not self._decoders:
+            self.hints = hints_after(stored, self.hints)
         history = None if self._decoders else self._history
         store, folder = find_store(model, stored, history)
         self.protect([folder])
