@@ -9,7 +9,6 @@ from unshortcut.api.recipes import recorded_recipe, required_base, retrainer
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.datasets.groups import group_ids, hold_out
 from unshortcut.datasets.images import Images
-from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.goals.images import ImageGoal
 from unshortcut.engine.goals.tasks import forget_goal
 from unshortcut.engine.job import Job, Limits
@@ -60,7 +59,7 @@ def class_job(
         ledger=ledger,
         kept=session.in_content_order(bound.images - bound.images.of_classes(gone)),
         limits=limits,
-        checkpoints=Checkpoints(session.output, session.hashes),
+        checkpoints=session.checkpoints,
     )
 
 
@@ -98,5 +97,5 @@ def image_job(
         ledger=ledger,
         kept=session.in_content_order(kept),
         limits=limits,
-        checkpoints=Checkpoints(session.output, session.hashes),
+        checkpoints=session.checkpoints,
     )

@@ -9,7 +9,6 @@ from unshortcut.api.bases import BaseFinder
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
-from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.network import Network
 from unshortcut.engine.recipe import Plan, Recipe, Trained
 from unshortcut.engine.removable import backbone_hash, fit_removable, is_still_frozen
@@ -106,7 +105,7 @@ def train_like(
         described |= {"backbone": backbone_hash(model), "backbone_seed": seed}
         plan = Plan(origin, backbone_seed=seed)
         return Trained(model, described, plan, val_accuracy=_accuracy(model, val), ledger=ledger)
-    learner = Learner(model, train, seed, Checkpoints(session.output, session.hashes))
+    learner = Learner(model, train, seed, session.checkpoints)
     recipe = recipe.settled(model, train)
     *head, training = recipe.stages(len(train), model.class_count, share)
     frozen = None

@@ -19,7 +19,7 @@ PLAN_VERSION = 1
 RATE_FROM_NOISE = 1e-3
 # Adam moves every weight by about the rate, and published weights differ in size by a factor of 15. So these rates are
 # shares of the weights' usual size, at this batch size. BatchNorm makes up for steps that would wreck other networks.
-RATE_WITH_BATCH_NORM, RATE_WITHOUT, USUAL_BATCH = 0.01, 0.003, 64
+RATE_WITH_BATCH_NORM, RATE_WITHOUT, USUAL_BATCH = 0.006, 0.003, 64
 DEPTH_DECAY_WITHOUT_BATCH_NORM = 0.1
 # The head that training starts from is fitted on at most this many images, or this many a class.
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 20_000, 50

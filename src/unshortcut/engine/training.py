@@ -22,7 +22,7 @@ from unshortcut.engine import ranks
 from unshortcut.engine.augmentation import crop_and_flip
 from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.network import CHUNK_SIZE, Network, batch_mean, gradient, map_images
-from unshortcut.engine.recipe import Plan, Recipe, Stage  # noqa: F401
+from unshortcut.engine.recipe import Plan, Stage
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.errors import InputError
 from unshortcut.models.batch_norm import adopting_statistics, renewing_statistics

@@ -28,6 +28,7 @@ class RetrainOptions:
     multi_label=True,
     images=True,
     fresh=True,
+    strict=True,
 )
 def retrain(job: Job, options: RetrainOptions) -> Outcome:
     """Train again without the rows to forget. The reference for every other method."""

@@ -151,11 +151,13 @@ class AccuracyJudge:
         return missed
 
     def _on_trained(self, predict: Predict, images: Images) -> Hits:
-        before, after = (self._correct(each(images), images) for each in (self._original, predict))
+        before, after = (
+            self._correct(each(images), images) if len(images) else torch.zeros(0) for each in (self._original, predict)
+        )
         return Hits(images.labels, before, after, torch.ones_like(before))
 
     def _correct(self, logits: Tensor, images: Images) -> Tensor:
-        return images.task.correct(logits, images.truth).double() if len(images) else torch.zeros(0).double()
+        return images.task.correct(logits, images.truth).double()
 
     def _without_gone(self, logits: Tensor) -> Tensor:
         return logits.index_fill(1, torch.tensor(self._gone, dtype=torch.long), -math.inf)
