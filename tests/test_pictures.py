@@ -6,7 +6,6 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import timm.data
 import torch
@@ -176,7 +175,7 @@ def test_a_heic_photo_is_read_upright_or_named_if_cut_short(tmp_path):
     file = Path(__file__).with_name("turned.heic")
     picture = open_picture(str(file))
     assert picture.size == (32, 64) and np.allclose(picture.getpixel((16, 56)), ORANGE, atol=8)
-    assert check_pictures(pd.Series([str(file)]), "DATA") == [file.stat().st_size]
+    check_pictures([str(file)])
     (tmp_path / "cut.heic").write_bytes(file.read_bytes()[:-60])
     with pytest.raises(InputError, match=r"cut\.heic"):
         open_picture(str(tmp_path / "cut.heic"))

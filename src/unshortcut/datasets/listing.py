@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from unshortcut.caveats import Notes, caveat
-from unshortcut.datasets.pictures import WHOLE, Reading, as_seen, check_pictures, file_content, open_picture
+from unshortcut.datasets.pictures import WHOLE, Reading, as_seen, check_pictures, file_content, file_sizes, open_picture
 from unshortcut.datasets.readers.cells import join_labels, split_labels
 from unshortcut.datasets.readers.csv_table import column_name, refuse_blanks
 from unshortcut.errors import InputError, unknown
@@ -137,15 +137,22 @@ class Listing:
         ]
 
     def verify(self) -> str:
-        """Check the image files, and return a hash of the rows and of the files' sizes."""
+        """Check once that the image files can be read, and return `digest`."""
         return self._verified
 
     @cached_property
-    def _verified(self) -> str:
+    def digest(self) -> str:
+        """A hash of the rows and of the files' sizes. No file is opened, and a missing one is refused."""
         digest = hashlib.sha256(self.table.drop(columns="file_name").to_csv(index=False).encode())
         if not self.items:
-            digest.update(repr(check_pictures(self.table["file_name"], self.origin)).encode())
+            digest.update(repr(file_sizes(self.table["file_name"], self.origin)).encode())
         return digest.hexdigest()
+
+    @cached_property
+    def _verified(self) -> str:
+        digest = self.digest
+        check_pictures(self.files)
+        return digest
 
 
 class _Labelled(Dataset[tuple[Image.Image, str]]):

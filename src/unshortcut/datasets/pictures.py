@@ -1,8 +1,9 @@
 """Image files, read as a person sees them."""
 
+import os
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +63,8 @@ def bits_for(brightest: float) -> int:
 
 def file_content(file: str) -> bytes:
     try:
-        return Path(file).read_bytes()
+        with open(file, "rb", buffering=0) as raw:  # noqa: PTH123  Making a Path takes as long as a small file.
+            return raw.read()
     except (OSError, ValueError) as error:
         cause = "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
         raise InputError(f"Cannot read the image {file}: {cause}. Restore it, or remove its row.") from error
@@ -144,23 +146,27 @@ def _white(picture: Image.Image, reading: Reading) -> int:
     return 2 ** reading.bits(brightest) - 1 if is_sixteen else 255
 
 
-def check_pictures(files: pd.Series, origin: str) -> list[int]:
-    """Read every file's header, decode an even sample, and return the sizes in bytes."""
-    stride = -(-len(files) // _DECODED_IN_CHECK)
+def file_sizes(files: pd.Series, origin: str) -> list[int]:
     sizes = []
-    for position, (row, file) in enumerate(track(files.items(), "Checking images", len(files))):
+    for row, file in files.items():
         try:
-            sizes.append(Path(file).stat().st_size)
+            sizes.append(os.stat(file).st_size)  # noqa: PTH116  Making a Path takes longer than the call.
         except (OSError, ValueError) as error:
             raise InputError(
                 f"{origin}, row {row}, column 'file_name': the image {file} is missing. "
                 "Correct the path or remove the row."
             ) from error
+    return sizes
+
+
+def check_pictures(files: Sequence[str]) -> None:
+    """Read every file's header, and decode an even sample."""
+    stride = -(-len(files) // _DECODED_IN_CHECK)
+    for position, file in enumerate(track(files, "Checking images")):
         with opened_picture(file) as picture:
             if position % stride == 0:
                 picture.draft(None, (1, 1))
                 picture.load()
-    return sizes
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-Task, Answer = TypeVar("Task"), TypeVar("Answer")
+Task = TypeVar("Task")
+Answer = TypeVar("Answer")
 
 MAX_WORKERS = 16
 

@@ -23,8 +23,9 @@ from unshortcut.outputs.scratch import Scratch
 from unshortcut.preprocessing import Preprocessing
 
 BATCH_SIZE, ROUNDS = 32, 3
+LARGE = "12-megapixel photos"
 # Each kind's size in pixels, the side of a tile in its mosaic, and how many distinct photos are made.
-KINDS = {"photos": ((500, 375), 125, 32), "12-megapixel photos": ((4000, 3000), 250, 2)}
+KINDS = {"photos": ((500, 375), 125, 32), LARGE: ((4000, 3000), 250, 2)}
 if find_spec("datasets"):
     KINDS["Parquet"] = KINDS["photos"]
 

@@ -1,9 +1,10 @@
-"""The study `speed`: what forgetting and auditing a class cost beside retraining, and how that grows with DATA."""
+"""The study `speed`: loading and training beside timm, forgetting beside retraining, and growth with DATA."""
 
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,25 +14,78 @@ import pandas as pd
 
 from unshortcut.api.audit import audit
 from unshortcut.api.forget import forget
-from unshortcut.benchmark.experiments import plain_loops
+from unshortcut.benchmark.experiments import loading, many_rows, plain_loops, training_step
 from unshortcut.benchmark.experiments.class_models import DATASETS, PROFILES, ClassModels
 from unshortcut.benchmark.experiments.timing import isolated
 from unshortcut.benchmark.output.columns import Column
-from unshortcut.benchmark.study import Line, Run, study
+from unshortcut.benchmark.study import EMBEDDED, Line, Run, study
+from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.sources import read_listing
 from unshortcut.engine.sharpness import sharpness
+from unshortcut.models.hardware import choose_device
 
 STEPS, SHARPNESS_IMAGES = 20, 64
 _COST = {"share": Column("Share of retraining's time", "lower", 2), "mib": Column("Peak MiB", "lower", 0)}
 _COST |= {"tenfold": Column("Time at ten times the retain images", "lower", 2)}
 _COST |= {"tenfold_mib": Column("Memory at ten times", "lower", 2)}
 _SPEED_UP = {"speed": Column("Times as fast", "higher", 2), "spearman": Column("Spearman", "higher", 4)}
-TABLES = {"cost": ("Against retraining", _COST), "plain": ("Against the plain form of the same method", _SPEED_UP)}
+_LOADING = {
+    "rate": Column("Images a second", "higher", 0),
+    "first": Column("First pass", "higher", 2),
+    "later": Column("Later passes", "higher", 1),
+    "first_cpu": Column("First pass, by CPU time", "higher", 2),
+    "later_cpu": Column("Later passes, by CPU time", "higher", 1),
+}
+_STEP = {"speed": _SPEED_UP["speed"], "speed_cpu": Column("By CPU time", "higher", 2)}
+_ROWS = {"rows": Column("Rows", "higher", 0), "seconds": Column("Seconds", "lower"), "mib": _COST["mib"]}
+_ROWS |= {"tenfold": Column("Time, against a tenth of the rows", "lower", 2)}
+_ROWS |= {"tenfold_command": Column("The same, with start-up", "lower", 2)}
+_ROWS |= {"row_kib": Column("KiB for each added row", "lower", 2)}
+TABLES = {
+    "loading": ("Images into the model at 224 px, as multiples of the speed of timm's loader", _LOADING),
+    "training": ("A training step, against the loop of timm's script", _STEP),
+    "rows": ("A removable model, at ten times the rows", _ROWS),
+    "cost": ("Against retraining", _COST),
+    "plain": ("Against the plain form of the same method", _SPEED_UP),
+}
+# By profile. A dataset with fewer rows than this gives its own number.
+_PHOTOS = {"small": 1024, "full": 8192}
+_FEWER_ROWS = {"small": 5_000, "full": 50_000}
+_TRAINING_SIZE = {"small": 64, "full": 224}
 
 
 @study("speed", datasets=DATASETS, tables=TABLES, profiles=PROFILES)
 def speed(run: Run) -> Iterator[Line]:
-    """On the first class, or the first that --only names."""
+    """--only names parts: `loading`, `training`, `rows`, or the class to forget. By default all run."""
+    parts = {"loading": _loading, "training": _training, "rows": _many_rows}
+    for name, part in parts.items():
+        if name in run.classes or not run.classes:
+            yield from part(run, read_listing(run.manifest))
+    if (classes := [name for name in run.classes if name not in parts]) or not run.classes:
+        yield from _forgetting_a_class(replace(run, classes=classes))
+
+
+def _loading(run: Run, listing: Listing) -> Iterator[Line]:
+    count = min(len(listing.files), _PHOTOS[run.profile])
+    for kind in loading.KINDS:
+        share = max(count // 8, 1) if kind == loading.LARGE else count
+        measure = partial(loading.compare, kind, listing.files, share, choose_device(run.device))
+        yield Line("loading", kind, run.seeds[0], run.kept(f"loading-{kind}", measure))
+
+
+def _training(run: Run, listing: Listing) -> Iterator[Line]:
+    arch, size = ("test_resnet", 32) if run.dataset == EMBEDDED else ("resnet18", _TRAINING_SIZE[run.profile])
+    measure = partial(training_step.compare, listing, arch, size, STEPS, choose_device(run.device))
+    yield Line("training", f"{arch} at {size} px", run.seeds[0], run.kept("training", measure))
+
+
+def _many_rows(run: Run, listing: Listing) -> Iterator[Line]:
+    rows = max(min(len(listing.table), _FEWER_ROWS[run.profile]), 10)
+    for step, values in run.kept("rows", partial(many_rows.compare, rows, run.device, isolated)).items():
+        yield Line("rows", step, run.seeds[0], values)
+
+
+def _forgetting_a_class(run: Run) -> Iterator[Line]:
     models, seed = ClassModels(run), run.seeds[0]
     name, original, data = models.classes[0], models.original_folder, models.manifest
     table = read_listing(data).table

@@ -112,7 +112,8 @@ def refuse_blanks(table: pd.DataFrame, columns: Sequence[str], origin: object) -
 def _find_header(file: Path, text: TextIO, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """The row, separator and names of the first line that has the required columns. Titles may stand above it."""
     filled = ((row, line) for row, line in enumerate(text, 1) if line.strip(",;\t \n"))
-    separators, candidates = ",;\t", []
+    separators = ",;\t"
+    candidates: list[tuple[int, list[str]]] = []
     for row, line in islice(filled, _MAX_TITLE_ROWS):
         # Excel's way to name the separator.
         if not candidates and (declared := re.match(r'"?sep=([!-~\t])', line, re.IGNORECASE)):

@@ -83,8 +83,8 @@ class Indexed:
                 vars(bare).update(dict.fromkeys(transforms, _unchanged))
                 picture = _parts(bare[index])[0]
                 picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
-                if getattr(picture, "filename", "") and getattr(picture, "n_frames", 1) == 1:
-                    return file_content(picture.filename)
+                if (file := getattr(picture, "filename", "")) and getattr(picture, "n_frames", 1) == 1:
+                    return file_content(file)
                 if isinstance(picture, Image.Image | Tensor):
                     return picture
         return self.image(position)

@@ -175,6 +175,8 @@ def _read_parquet(file: Path, content: bytes | None) -> pd.DataFrame:
 def _locator(folder: Path) -> Callable[[str], str]:
     """Finds a file that was named on Windows or a Mac, where case and the form of an accent make no difference."""
 
+    start = str(folder)
+
     @cache
     def spellings(parent: Path) -> dict[str, list[str]]:
         found = defaultdict(list)
@@ -193,8 +195,10 @@ def _locator(folder: Path) -> Callable[[str], str]:
         return parent / (names[0] if len(names) == 1 else path.name)
 
     def locate(name: str) -> str:
-        if os.path.lexists(path := folder / name):
-            return str(path)
+        # Text is several times as fast as Path, and gives the same for a name without `.` or `..` in it.
+        joined = os.path.join(start, name)  # noqa: PTH118
+        if os.path.lexists(joined):
+            return joined if os.path.normpath(joined) == joined else str(folder / name)
         # As `write_csv` spells a name that is not UTF-8.
         name = _SPELLED_BYTE.sub(lambda byte: chr(int(byte[1], 16)), name)
         path = folder / name.replace("\\", "/")
