@@ -11,8 +11,10 @@ from by_heart import DATA, REMOVED, base, retrained, trained
 from torch import nn
 
 import unshortcut
+from unshortcut.auditing.images.verdict import ImageEvidence, MembershipResult, verdict_on
 from unshortcut.datasets.fashion import write_fashion
-from unshortcut.metrics.membership import chance_of_tail, upper_limit
+from unshortcut.metrics.estimates import Estimate
+from unshortcut.metrics.membership import chance_error, chance_of_tail, upper_limit
 
 
 def audited(model, images=REMOVED, **changes):
@@ -39,10 +41,31 @@ def test_an_honest_retraining_is_forgotten(seed):
     assert found["images"]["original"]["auc"] > 0.75 and found["images"]["healed"]["auc"] < 0.6
 
 
-def test_the_default_is_forgotten_and_its_record_lists_the_images():
-    found = audited(unshortcut.forget(trained(0), DATA, images=REMOVED, base=base()).model)
+def test_the_default_replays_and_nothing_is_claimed_of_images_that_stayed():
+    cleaned = unshortcut.forget(trained(0), DATA, images=REMOVED, base=base()).model
+    found = audited(cleaned, replay=True, base=base(), original=None, retrained=None)
     assert found["verdict"] == "forgotten" and found["images"]["history_ends_here"]
     assert [each["recorded"] for each in found["images"]["scores"]] == [True] * len(REMOVED)
+    for asked in ({}, {"replay": True, "base": base()}):
+        found = audited(cleaned, range(len(REMOVED) + 3), access="outputs", **asked)
+        assert found["verdict"] == "remembered" and "3 of the 123" in found["reason"]
+
+
+@pytest.mark.parametrize(
+    ("count", "area", "verdict"),
+    [
+        (40, 0.61, "inconclusive"),
+        (40, 0.55, "inconclusive"),
+        (40, 0.51, "forgotten"),
+        (400, 0.54, "inconclusive"),
+        (400, 0.52, "forgotten"),
+        (400, 0.61, "hidden"),
+    ],
+)
+def test_a_pass_needs_an_interval_that_holds_one_half_and_ends_near_it(count, area, verdict):
+    now, before = (MembershipResult(Estimate(each, 0, 1), 0.5, 1, 1, 0, 1) for each in (area, 0.9))
+    evidence = ImageEvidence(count, chance_error((np.ones(count), np.ones(2000))), "outputs", now=now, original=before)
+    assert verdict_on(evidence, None, None)["verdict"] == verdict
 
 
 @pytest.mark.parametrize("original", [True, False])
@@ -86,6 +109,7 @@ def test_weak_evidence_is_never_a_pass():
     for changes, verdict, cause in [
         ({"images": REMOVED[:5]}, "inconclusive", "too few"),
         ({"original": retrained(3)}, "inconclusive", "Even the original"),
+        ({"original": None}, "inconclusive", "without the original"),
         ({"retrained": None}, "no-reference", "never saw"),
     ]:
         found = audited(retrained(2), access="outputs", **changes)

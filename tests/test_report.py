@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.auditing.attacks.registry import ATTACKS
-from unshortcut.auditing.classes.verdict import VERDICTS
 from unshortcut.auditing.exhibits import Exhibits, Explanation
+from unshortcut.auditing.verdict import VERDICTS
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.report.page import render
 from unshortcut.report.pictures import grad_cam_panel
@@ -48,8 +48,8 @@ def reference(seed=2, never=0):
     return model
 
 
-def noise(count, shape=(3, 8, 8), classes=3, values=2):
-    inputs, order = torch.randn(count, *shape, generator=torch.Generator().manual_seed(0)), torch.arange(count)
+def noise(count, shape=(3, 8, 8), classes=3, values=2, seed=0):
+    inputs, order = torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed)), torch.arange(count)
     return TensorDataset(inputs, order % classes, order // classes % values)
 
 
@@ -162,7 +162,7 @@ def test_the_page_fits_a_phone(browser):
 def test_each_mix_of_flags_gets_its_sections(tmp_path, flags, sections):
     given = {"classes": 0, "attributes": "attribute", "forget": "attribute=0"}
     given |= {"original": small_cnn(1), "retrained": reference()}
-    data = {"train": noise(36), "test": noise(24)}
+    data = {"train": noise(36), "test": noise(24, seed=1)}
     page = page_of(tmp_path, small_cnn(), data, **{flag: given[flag] for flag in flags.split()})
     assert [name for name in ("attacks", "training", "fairness") if f'id="{name}"' in page] == sections.split()
     assert "Grad-CAM: Audited" in page
@@ -189,7 +189,7 @@ def test_a_hundred_groups_are_listed_and_folded(tmp_path):
 
 @pytest.mark.parametrize("verdict", VERDICTS)
 def test_the_verdict_comes_first_with_what_to_do(result, verdict):
-    result["commands"]["retrain"] = "train-a-reference"
+    result["next_steps"] = [{"text": "Do this.", "command": "train-a-reference"}]
     header = render(result | {"verdict": verdict}, NO_PICTURES).split("<body>")[1].split("</header>")[0]
     assert all(part in header for part in (f">{verdict}<", "What to do next", "train-a-reference", "not a guarantee"))
 
@@ -216,8 +216,3 @@ def test_all_maps_share_one_colour_scale():
 
     together = drawn(original=1, model=1e-4)
     assert together["model"] == drawn(model=0)["model"] != together["original"]
-
-
-def test_no_picture_is_computed_without_a_page(monkeypatch):
-    monkeypatch.delattr("unshortcut.auditing.exhibits.grad_cam")
-    assert unshortcut.audit(small_cnn(), noise(12))["diagnosis"]["sharpness"]["count"] == 12

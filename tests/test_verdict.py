@@ -4,19 +4,20 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-import torch
 from conftest import RECIPE
 from PIL import Image
 from tiny import Plain, patterns, trained
 from torch import nn
-from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.api.session import Session
 from unshortcut.auditing.attacks.registry import ATTACKS
 from unshortcut.auditing.classes.evidence import Evidence, OfClass
 from unshortcut.auditing.classes.verdict import verdicts
 from unshortcut.auditing.classes.weighing import Panel
+from unshortcut.auditing.verdict import Verdict
+from unshortcut.auditing.without_reference import recovered_from_outputs
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.engine.steps import Diverged
 
@@ -72,18 +73,41 @@ def exposing(share):
 
 
 @pytest.mark.parametrize(
-    ("share", "known", "verdict"),
+    ("share", "known", "verdict", "cause"),
     [
-        (15, {}, "inconclusive"),
-        (55, {}, "forgotten"),
-        (15, {"original": exposing(80)}, "forgotten"),
-        (15, {"shares_base": True}, "forgotten"),
+        (15, {"original": exposing(80)}, "forgotten", "matches"),
+        (15, {}, "inconclusive", "without the original"),
+        (15, {"shares_base": True}, "inconclusive", "without the original"),
+        (15, {"original": exposing(18)}, "inconclusive", "Even the original"),
+        (28, {"original": exposing(80)}, "inconclusive", "not clearly"),
+        (23, {"original": exposing(30)}, "inconclusive", "not precise"),
+        (40, {"original": exposing(80)}, "hidden", "exposes 40%"),
+        # A base that shows as much spares the accusation, and earns no pass.
+        (40, {"original": exposing(80), "base": exposing(40)}, "inconclusive", "not clearly"),
     ],
 )
-def test_a_class_that_attacks_barely_find_needs_the_original_or_a_base_to_pass(share, known, verdict):
-    found = verdicts(Panel(exposing(share), references=[exposing(share)], **known), "weights")
-    assert found["access"] == {"outputs": verdict, "weights": verdict}
-    assert ("Pass --original" in found["reason"]) == (verdict == "inconclusive")
+def test_only_a_model_that_is_shown_to_match_the_reference_passes(share, known, verdict, cause):
+    found = verdicts(Panel(exposing(share), references=[exposing(15)], **known), "weights")
+    assert found["verdict"] == verdict and cause in found["reason"]
+
+
+def test_a_replay_overrules_the_attacks_both_ways():
+    proved, failed = Verdict("forgotten", ""), Verdict("inconclusive", "")
+    honest, leaky = (Panel(exposing(share), exposing(80), [exposing(15)]) for share in (15, 80))
+    found = [verdicts(panel, "weights", proof)["verdict"] for proof in (proved, failed) for panel in (honest, leaky)]
+    assert found == ["forgotten", "forgotten", "inconclusive", "hidden"]
+
+
+def test_without_a_reference_the_outputs_give_away_a_lowered_logit_and_not_a_retraining(models, shoes):
+    session = Session(shoes, {})
+    before = session.open(models["original"])
+    gone, train = before.outputs_named([GONE]), before.images.in_split("train")
+    sides = train.of_classes(gone), train - train.of_classes(gone)
+    masked, honest = (
+        recovered_from_outputs(session.open(models[name]).model, before.model, *sides, gone, gone, 0)
+        for name in ("mask-logit", "retrained")
+    )
+    assert len(masked) == 1 and honest == []
 
 
 def test_a_change_to_the_last_stage_is_hidden_from_whoever_holds_the_weights(audited):
@@ -116,7 +140,7 @@ def test_too_few_images_are_no_pass(audited, shoes, tmp_path):
     rows = rows_of(shoes)
     rows.drop(rows.query("split == 'test' and label == @GONE").index[8:]).to_csv(tmp_path / "few.csv", index=False)
     result = audited("second", "original", "retrained", data=tmp_path / "few.csv")
-    assert result["verdict"] == "inconclusive" and any("too weak" in note for note in result["notes"])
+    assert result["verdict"] == "inconclusive" and "need 20" in result["reason"]
 
 
 def test_an_original_that_the_attacks_cannot_tell_from_the_reference_is_no_pass(models, shoes):
@@ -154,25 +178,6 @@ def test_one_command_trains_its_references_and_gives_a_verdict(cli, models, shoe
     assert (done.status, done.json["verdict"], len(done.json["references"])) == (3, "hidden", 2)
     assert unshortcut.read(tmp_path / "out/retrained-2")["forgotten_classes"] == [GONE]
     assert all(note.split()[-1] in done.err for note in done.json["notes"])
-
-
-@pytest.mark.parametrize(
-    ("condition", "status"),
-    [("accuracy>=50", 0), ("accuracy>=99.9", 3), ("worst_group_accuracy>=0", 3), ("acuracy>=50", 2), ("accuracy", 2)],
-)
-def test_require_is_a_gate_and_an_undefined_figure_fails_it(cli, models, shoes, tmp_path, condition, status):
-    assert cli("audit", models["original"], shoes, "--require", condition, "--out", tmp_path / "out").status == status
-    assert (tmp_path / "out").exists() == (status != 2)
-
-
-def test_a_gap_that_closed_on_one_answer_is_flagged():
-    inputs, labels = patterns(40, 0).tensors
-    data, model = {"test": TensorDataset(inputs, labels, torch.arange(160) % 2)}, trained(Plain, patterns(40, 1))
-    fair = unshortcut.audit(model, data, attributes="attribute", require="demographic_parity<=5")
-    model.out.bias.data[2] += 1000
-    constant = unshortcut.audit(model, data, attributes="attribute", require="demographic_parity<=5")
-    assert fair["goal_met"] and not constant["goal_met"]
-    assert any("predicts one class" in note for note in constant["notes"])
 
 
 def test_copies_of_training_images_are_counted_and_left_out(models, shoes, tmp_path):

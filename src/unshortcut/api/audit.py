@@ -1,38 +1,46 @@
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 from unshortcut import records
 from unshortcut.api import references as referencing
-from unshortcut.api.audit_images import images_to_audit, is_by_image, judge_images
-from unshortcut.api.audit_labels import audit_labels
-from unshortcut.api.commands import shell_command
+from unshortcut.api.audit_advice import Adviser
+from unshortcut.api.audit_models import Models, reference_name
+from unshortcut.api.audit_receipt import receipt
+from unshortcut.api.audit_removal import RemovalAudit
+from unshortcut.api.audit_request import Request, named_request, whole_history
+from unshortcut.api.fit import misfit
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.api.subjects import ScoredRows
+from unshortcut.api.subjects import ScoredRows, scored_split
+from unshortcut.api.user_code import Code
 from unshortcut.auditing.attacks.registry import ACCESSES, Access
-from unshortcut.auditing.caveats import caveats
-from unshortcut.auditing.comparison import attack_all, compare
+from unshortcut.auditing.caveats import add_caveats
+from unshortcut.auditing.comparison import Seconds, compare
 from unshortcut.auditing.diagnosis.attribute import diagnose
-from unshortcut.auditing.exhibits import exhibits
-from unshortcut.auditing.requirements import FORGOTTEN, parse_requirement
-from unshortcut.datasets.filters import parse_filter, split_by_filter
+from unshortcut.auditing.exhibits import Exhibits, exhibits
+from unshortcut.auditing.figures import model_figures
+from unshortcut.auditing.multilabel.labels import label_figures
+from unshortcut.auditing.requirements import EVERY_FIGURE, FORGOTTEN, GAPS, BlindSpot, Requirement, parse_requirement
+from unshortcut.auditing.subject import Subject
+from unshortcut.caveats import caveat
+from unshortcut.datasets.filters import matching, parse_filter, split_by_filter
+from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine import ranks
 from unshortcut.errors import InputError, unknown
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
-from unshortcut.outputs import OutputFolder
+from unshortcut.report.frames import frames
 from unshortcut.report.page import render
+from unshortcut.report.summary import summarise
+from unshortcut.views import View
 
 REPORT_FILE = "report.html"
-_NO_VERDICT: dict[str, Any] = {
-    "verdict": None,
-    "reason": None,
-    "access": dict.fromkeys(ACCESSES),
-    "traces": [],
-    "control": None,
-}
+AT_CHANCE = caveat("audit-at-chance")
+# The keys that every audit has, whatever it was asked.
+_UNASKED = ("verdict", "reason", "control", "replay", "receipt", "reliance", "shortcuts")
 
 
 @takes_shared
@@ -44,132 +52,221 @@ def audit(
     attributes: Names = None,
     forget: str | None = None,
     images: ImageNames = None,
+    replay: bool = False,
     original: ModelSource | None = None,
     retrained: ModelSource | Sequence[ModelSource] | None = None,
     retrain: int = 0,
+    trainer: Code | None = None,
     base: ModelSource | None = None,
-    access: str | None = None,
+    access: Access | None = None,
+    shortcuts: PathLike | None = None,
+    training_seconds: float | None = None,
+    unlearning_seconds: float | None = None,
     require: Names = None,
     out: PathLike | None = None,
     **shared: Unpack[Shared],
-) -> dict[str, Any]:
-    """Measure `model` on test images, beside its references, and return what audit.json holds.
+) -> View:
+    """Measure a model on test images, and say whether what was removed from it is gone.
 
-    A condition in `require` that is not met raises nothing: it makes `goal_met` false.
+    With `replay`, `retrain` or `require="forgotten"` and nothing named, the verdict covers everything that the
+    model's record lists as removed.
+
+    Args:
+        model: A model's folder, file or hub id, or an `nn.Module`.
+        data: A manifest, a folder, a DataFrame, a Dataset, or Datasets by split. The test rows are scored.
+        classes: The classes that should be gone.
+        attributes: Columns of DATA that define groups.
+        forget: A filter for the rows that should be gone. Beside `classes` or `attributes`, the biased rows.
+        images: The images that should be gone: a folder, a list file, paths, or positions in the train Dataset.
+        replay: Run an exact removal again, and compare the weights.
+        original: The model before the change. Attacks cannot pass a model without it.
+        retrained: References: one or more models that never saw what was removed.
+        retrain: How many references to train.
+        trainer: Your own `trainer(train, seed)`, or its "module:function", for `retrain` and `replay`.
+        base: The weights that the model was fine-tuned from, if they are not found.
+        access: What the attacker has. By default both are audited.
+        shortcuts: A folder that `discover` wrote. Its confirmed findings are tested on test images.
+        training_seconds: How long retraining takes, for Co-BUM, if the reference's record does not say.
+        unlearning_seconds: How long unlearning took, for Co-BUM, if the model's record does not say.
+        require: Conditions such as "forgotten" or "accuracy>=90". One that is not met makes `goal_met` false.
+        out: A folder to create, for audit.json, report.html and the references that were trained.
+        **shared
+
+    Returns:
+        What audit.json holds. A notebook shows the report, and `table` gives "classes", "groups" and "attacks".
+
+    Example:
+        >>> found = unshortcut.audit(model, data, require="accuracy>=30")
+        >>> found["goal_met"]
+        True
+        >>> weakest = found.table("classes").sort_values("accuracy").head()
     """
     names, requirements = as_names(classes), [parse_requirement(text) for text in as_names(require)]
     given: list[Any] = (
         list(retrained) if isinstance(retrained, list | tuple) else [] if retrained is None else [retrained]
     )
-    conditions = None if forget is None else parse_filter(forget)
-    by_image = is_by_image(names, as_names(attributes), images, forget)
-    if not (names or by_image) and any(each.bound == FORGOTTEN for each in requirements):
-        raise InputError("--require forgotten needs --class, --images or --forget, to know what the verdict is about.")
-    if not 0 <= retrain <= referencing.MAX_RETRAINED:
-        raise InputError(f"--retrain must be from 0 to {referencing.MAX_RETRAINED}, but got {retrain}.")
-    if retrain and not (names or conditions or by_image):
-        raise InputError("--retrain needs --class, --images or --forget, to know what the references leave out.")
-    if access is not None and access not in ACCESSES:
-        raise unknown("access", str(access), ACCESSES)
-    session = Session(
-        data,
-        shared,
-        out=out,
-        other_inputs=[model, original, *given, base, images],
-        reads_test=True,
-        multi_label=True,
+    # Beside a class or an attribute, the filter keeps its meaning for debiasing.
+    of_images = None if images is None and (names or as_names(attributes)) else forget
+    conditions, seconds = (
+        None if forget is None else parse_filter(forget),
+        Seconds(training_seconds, unlearning_seconds),
     )
+    if shortcuts is not None:
+        raise InputError("--shortcuts is not available yet.")
+    _check_arguments(retrain, access, seconds, trainer is not None and not (retrain or replay))
+    inputs = [model, original, *given, base, images, shortcuts]
+    session = Session(data, shared, out=out, other_inputs=inputs, reads_test=True, multi_label=True, trainer=trainer)
     columns = session.listing.attribute_columns(as_names(attributes))
     with repeatable(session.seed, session.device):
-        bound = {
-            role: session.open(each) for role, each in (("model", model), ("original", original)) if each is not None
+        models = Models.open(session, model, original, given)
+        audited, reach, data_hash = models.audited, models.access(session, access), session.listing.verify()
+        if is_multi_label := audited.images.task.is_multi_label:
+            _refuse_for_multi_label({"--forget": forget, "--retrain": retrain, "--shortcuts": shortcuts})
+        if at_chance := misfit(audited):
+            session.notes.add(AT_CHANCE, at_chance)
+        request = named_request(session, audited, names, images, of_images)
+        wants_verdict = replay or (retrain and not conditions) or any(each.bound == FORGOTTEN for each in requirements)
+        request = whole_history(session, audited) if wants_verdict and not request else request
+        biased = _biased_rows(audited, conditions, is_required=of_images is None)
+        conditions = conditions if len(biased) else None
+        attacked = _attacked_classes(session, audited, request, is_required=bool(names) and not replay)
+        rows = ScoredRows(session, audited, attacked, columns, session.seed, audited.removed - biased)
+        if request.has_images and rows.split == "train" and not replay:
+            raise InputError("The audit by image compares training rows with unseen ones. Add test rows, or --replay.")
+        if request:
+            referencing.check_references(audited, models.original, models.references)
+        subjects = {role: rows.subject(each) for role, each in models.by_role.items()}
+        referencing.check_never_predicted([each for role, each in subjects.items() if role.startswith("retrained")])
+        removal = RemovalAudit(session, models, request, models.base(session, base), reach)
+        if replay:
+            removal.replay()
+        trained = removal.train_references(retrain, biased)
+        subjects = {role: subjects.get(role) or rows.subject(each) for role, each in models.by_role.items()}
+        compared = {role: each for role, each in subjects.items() if not role.startswith("retrained-")}
+        result: dict[str, Any] = {"format_version": records.FORMAT_VERSION, **dict.fromkeys(_UNASKED)}
+        result |= {
+            "access": dict.fromkeys(ACCESSES),
+            "traces": [],
+            "misfit": at_chance,
+            "task": audited.images.task.name,
         }
-        audited, references = bound["model"], [session.open(each) for each in given]
-        reach = _access(session, access, [*bound.values(), *references])
-        if names or by_image:
-            referencing.check_references(audited, bound.get("original"), references)
-        if any(each.images.task.is_multi_label for each in (*bound.values(), *references)):
-            others = {"--images": images, "--forget": forget, "--retrain": retrain, "--base": base}
-            return audit_labels(session, bound, references, names, columns, requirements, reach, others)
-        train = audited.images.in_split("train")
-        if conditions and len(train) in (0, len(audited.images)):
-            raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")
-        left_out = train[split_by_filter(train.table, conditions)] if conditions else train[:0]
-        data_hash = session.listing.verify()
-        left_out = images_to_audit(session, audited, images, forget) if by_image else left_out
-        rows = ScoredRows(session, audited, names, columns, session.seed)
-        peers = [rows.subject(each) for each in references]
-        referencing.check_never_predicted(peers)
-        ancestor = referencing.base_of(session, bound, base) if names or base is not None else None
-        trained = []
-        if retrain:
-            template, lost = bound.get("original", audited), audited.removed + left_out
-            gone = [*names, *map(audited.classes.name, audited.forgotten_earlier)]
-            trained = referencing.train_references(session, template, lost, gone, base, retrain, session.seed)
-        references, peers = references + trained, peers + [rows.subject(each) for each in trained]
-        subjects = {role: rows.subject(each) for role, each in bound.items()}
-        subjects |= {"retrained": peers[0]} if peers else {}
-        result: dict[str, Any] = {"format_version": records.FORMAT_VERSION, **_NO_VERDICT}
-        result["models"] = compare(subjects, conditions)
-        if names:
-            result |= attack_all(subjects, peers, rows.subject(ancestor) if ancestor else None, result["models"], reach)
-        if by_image:
-            result |= judge_images(session, audited, left_out, subjects, peers, reach)
-        result["diagnosis"] = diagnose(subjects, conditions, reach)
-    asked: dict[str, Any] = {
-        "--class": names,
-        "--attribute": columns,
-        "--forget": forget,
-        "--images": images,
-        "--original": original,
-    }
-    asked |= {"--retrained": given, "--retrain": retrain or None, "--base": base, "--access": access}
-    asked |= {"--require": as_names(require), **session.flags, "--seed": session.seed, "--out": out}
-    commands = {"audit": shell_command("audit", [model, data], asked), "retrain": None}
-    if (names or by_image) and not references:
-        like = {"--like": model if original is None else original, "--without": names or forget}
-        commands["retrain"] = shell_command(
-            "train", [data], {**like, "--without-images": images, **session.flags, "--out": "retrained"}
-        )
-    forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
-    result |= {"classes": names, "forgotten_labels": sorted(set(forgotten)), "attributes": columns, "forget": forget}
-    result |= rows.describe()
-    for caveat in caveats(result, audited.stored.record):
-        session.notes.add(caveat)
-    checked = [each.checked(result) for each in requirements]
-    result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked)}
-    result |= {"commands": commands, **session.notes.described, "seed": session.seed, "device": str(session.device)}
-    hashed = bound | {_reference_name(turn): each for turn, each in enumerate(references)}
-    weights = {role: referencing.hash_of(each) for role, each in hashed.items()}
+        if is_multi_label:
+            result["models"] = {role: label_figures(each) for role, each in compared.items()}
+        else:
+            result["models"] = compare(compared, conditions, seconds)
+            result["diagnosis"] = diagnose(compared, conditions, reach)
+        if request:
+            result |= removal.verdict(rows, subjects, result["models"], at_chance)
+            result["receipt"] = receipt(model, audited, removal.described_base)
+            result["replay"] = removal.replayed and removal.replayed.described
+        forgotten = subjects["model"].test.of_classes(subjects["model"].classes).table["label"]
+        result |= {"classes": request.classes, "forgotten_labels": sorted(set(forgotten))}
+        result |= {"attributes": rows.columns, "forget": forget, **rows.describe()}
+        add_caveats(result, session.notes)
+        withheld = _withheld(models, request, subjects["model"])
+        shown = Exhibits([], {}, {}) if is_multi_label else exhibits(compared, result, conditions, reach, withheld)
+        checked = _checked(requirements, result, rows, subjects["model"])
+        asked: dict[str, Any] = {"--class": names, "--attribute": columns, "--forget": forget, "--images": images}
+        asked |= {
+            "--replay": replay or None,
+            "--original": original,
+            "--retrained": given,
+            "--retrain": retrain or None,
+        }
+        asked |= {"--trainer": trainer, "--base": base, "--access": access, "--shortcuts": shortcuts}
+        asked |= {"--training-seconds": training_seconds, "--unlearning-seconds": unlearning_seconds}
+        asked |= {"--require": as_names(require), "--seed": session.seed}
+        adviser = Adviser(model, data, asked, session.flags, out, removal)
+        result |= {"commands": adviser.commands(result), "next_steps": adviser.steps(result)}
+    notes = session.notes
+    result |= {"requirements": checked, "goal_met": all(each["met"] for each in checked) and not notes.missed}
+    result |= {**notes.described, "seed": session.seed, "device": str(session.device)}
+    result["notes"].sort(key=lambda text: text != at_chance)
+    result["caveats"].sort(key=lambda each: each["text"] != at_chance)
+    weights = {role: referencing.hash_of(each) for role, each in models.by_role.items()}
     result |= {"hashes": {"data": data_hash, "weights": weights}, "versions": library_versions()}
-    if session.output:
-        ranks.wait_for_all()
-        if ranks.is_rank_zero():
-            with repeatable(session.seed, session.device):
-                page = render(result, exhibits(subjects, result, conditions, reach))
-            _write(session.output, result, page, dict(enumerate(trained, len(given))))
-    return result
+    page = render(result, shown)
+    _write(session, result, page, dict(enumerate(trained, len(models.references) - len(trained))))
+    return View(result, summary=summarise(result).headline, tables=frames(result), page=page)
 
 
-def _write(output: OutputFolder, result: dict[str, Any], page: str, trained: dict[int, BoundModel]) -> None:
-    with output.writing() as folder:
-        records.write_json(folder / records.AUDIT_FILE, result)
-        # A file name need not be valid UTF-8.
-        (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
-        for turn, reference in trained.items():
-            referencing.save_reference(reference, folder / _reference_name(turn))
+def _check_arguments(retrain: int, access: str | None, seconds: Seconds, has_idle_trainer: bool) -> None:
+    if not 0 <= retrain <= referencing.MAX_RETRAINED:
+        raise InputError(f"--retrain must be from 0 to {referencing.MAX_RETRAINED}, but got {retrain}.")
+    if access is not None and access not in ACCESSES:
+        raise unknown("access", str(access), ACCESSES)
+    for name, value in seconds._asdict().items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"--{name}-seconds must be above 0, but got {value}.")
+    if has_idle_trainer:
+        raise InputError("--trainer trains references and replays. Add --retrain 1 or --replay.")
 
 
-def _reference_name(turn: int) -> str:
-    return f"retrained-{turn + 1}" if turn else "retrained"
+def _refuse_for_multi_label(flags: dict[str, object]) -> None:
+    if given := [flag for flag, value in flags.items() if value]:
+        raise InputError(f"{given[0]} needs a model that picks one class per image. Leave it out for this one.")
 
 
-def _access(session: Session, asked: str | None, models: list[BoundModel]) -> Access:
-    if asked == "outputs":
-        return "outputs"
-    if all(each.model.has_weights for each in models):
-        return "weights"
-    if asked:
-        raise InputError("A model of this audit can only be queried. Pass its checkpoint, or use --access outputs.")
-    session.notes.add("A model of this audit can only be queried, so nothing here speaks of its weights.")
-    return "outputs"
+def _biased_rows(audited: BoundModel, conditions: dict[str, str] | None, *, is_required: bool) -> Images:
+    """The train rows under the filter. Those of a removal may have been deleted since."""
+    train = audited.images.in_split("train")
+    has_unseen = len(train) not in (0, len(audited.images))
+    if conditions and is_required:
+        if not has_unseen:
+            raise InputError("--forget compares training rows with unseen ones. Give DATA train and test splits.")
+        return train[split_by_filter(train.table, conditions)]
+    is_usable = conditions and has_unseen and conditions.keys() <= {*train.table}
+    return train[matching(train.table, conditions)] if conditions and is_usable else train[:0]
+
+
+def _attacked_classes(session: Session, audited: BoundModel, request: Request, *, is_required: bool) -> list[str]:
+    """A replay needs no image of a class, and a record may list one whose images are gone."""
+    present = audited.images.in_split(scored_split(session)).present
+    return [name for name in request.classes if audited.classes.index(name) in present or is_required]
+
+
+def _withheld(models: Models, request: Request, subject: Subject) -> Images:
+    """The rows that no report may picture: removed images, a forgotten class's training images, and their copies."""
+    audited = models.audited
+    rows = audited.every_row
+    learned = rows - rows.in_split("test")
+    # Without the store, any of them may be one.
+    withheld = learned if audited.lacks_store else audited.removed + request.rows
+    withheld += learned.of_classes(audited.forgotten_earlier)
+    return withheld + rows[subject.copies] if len(withheld) else withheld
+
+
+def _checked(
+    requirements: list[Requirement], result: dict[str, Any], rows: ScoredRows, subject: Subject
+) -> list[dict[str, Any]]:
+    if not requirements:
+        return []
+    without_copies = None
+    if 0 < len(subject.copies) < len(subject.test):
+        unseen = subject.on_unseen()
+        without_copies = label_figures(unseen) if unseen.test.task.is_multi_label else model_figures(unseen, None)
+    blind_spots = [*_blind_spots(result), *rows.blind_spots()]
+    return [each.checked(result, blind_spots, without_copies) for each in requirements]
+
+
+def _blind_spots(result: dict[str, Any]) -> Iterator[BlindSpot]:
+    if result["misfit"]:
+        yield BlindSpot(EVERY_FIGURE, "The model is no better than chance on its own training rows.")
+    if result["models"]["model"].get("only_answer") is not None:
+        yield BlindSpot(GAPS, "The model gives nearly every image the same class, which alone closes the gaps.")
+    for each in result["shortcuts"] or ():
+        if each["effect"] is None:
+            yield BlindSpot("reliance", f"The finding {each['column']!r} could not be tested.")
+
+
+def _write(session: Session, result: dict[str, Any], page: str, trained: dict[int, BoundModel]) -> None:
+    if not session.output:
+        return
+    ranks.wait_for_all()
+    if ranks.is_rank_zero():
+        with session.output.writing() as folder:
+            records.write_json(folder / records.AUDIT_FILE, result)
+            # A file name need not be valid UTF-8.
+            (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
+            for turn, reference in trained.items():
+                referencing.save_reference(reference, folder / reference_name(turn))

@@ -1,26 +1,30 @@
 """An audit's references: checking the ones that were given, and training more."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from unshortcut import records
 from unshortcut.api.bases import BaseFinder
+from unshortcut.api.history import Removal
 from unshortcut.api.recipes import train_like
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.auditing.classes.verdict import REMEMBERED_ABOVE
 from unshortcut.auditing.subject import Subject
+from unshortcut.auditing.verdict import REMEMBERED_ABOVE
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
 from unshortcut.models.loading import ModelSource
-from unshortcut.models.stored import weights_hash
+from unshortcut.models.stored import Format, weights_hash
 from unshortcut.progress import log
+from unshortcut.records.public import names_removed_rows
+from unshortcut.records.store import SUFFIX, Store
 
 MAX_RETRAINED = 20
 # Keeps these seeds apart from the small ones that users train with.
 FIRST_SEED = 1000
 
-_FIX = "Train one with `unshortcut train --like MODEL --without CLASS`, or pass --retrain 1."
+_FIX = "Pass a model that was trained without it, or leave this one out for the audit to say how to get one."
 
 
 def hash_of(bound: BoundModel) -> str:
@@ -58,50 +62,71 @@ def check_never_predicted(references: list[Subject]) -> None:
 
 
 def base_of(session: Session, bound: dict[str, BoundModel], given: ModelSource | None) -> BoundModel | None:
-    """The base of the original if there is one, since unlearning may have moved the model far."""
-    child = bound.get("original", bound["model"])
-    record = child.stored.record
-    if "base" in bound["model"].stored.record:
-        record = record | {"base": bound["model"].stored.record["base"]}
-    found = BaseFinder(session, replace(child, stored=replace(child.stored, record=dict(record))), given)()
-    return None if found is None else replace(child, model=found)
+    """The base of `bound["model"]`, bound to DATA as that model is."""
+    base = BaseFinder(session, bound["model"], given)()
+    return base and replace(bound["model"], model=base)
+
+
+def obstacle(session: Session, template: BoundModel, gone: list[str], base: BaseFinder) -> str | None:
+    """Why no model can be trained like `template` without the classes `gone`, with the way out."""
+    if not (template.model.has_weights or session.trainer):
+        return (
+            "The model can only be queried, as an ONNX file can. Pass the checkpoint from before the removal as "
+            "--original, your training function as --trainer, or a reference as --retrained."
+        )
+    staying = set(range(template.model.class_count)) - {*template.forgotten_earlier, *template.outputs_named(gone)}
+    if lacking := staying - {*template.images.in_split("train").present}:
+        return (
+            f"DATA has no train rows of {len(lacking):,} of the {len(staying):,} classes that stay, such as "
+            f"{template.classes.name(min(lacking))!r}. It takes all the training images."
+        )
+    return None if session.trainer else base.problem
 
 
 def train_references(
     session: Session,
     template: BoundModel,
+    audited: BoundModel,
     left_out: Images,
     classes: list[str],
-    base: ModelSource | None,
+    base: BaseFinder,
     count: int,
-    seed: int,
 ) -> list[BoundModel]:
-    """Train as `template` was trained, without the rows `left_out` and those that it had lost before."""
+    """Train as `template` was trained, without `classes`, the rows `left_out` and all that `audited` has lost."""
     gone = list(dict.fromkeys([*template.forgotten_earlier, *template.outputs_named(classes)]))
-    kept = template.images - left_out - template.images.of_classes(gone)
-    if lacking := set(range(template.model.class_count)) - {*gone, *kept.in_split("train").present}:
-        name = template.classes.name(min(lacking))
-        raise InputError(
-            f"--retrain needs the training images, and DATA has no train rows of {name!r}. "
-            "Add them, or pass a reference as --retrained."
-        )
-    template = replace(template, stored=replace(template.stored, record=dict(template.stored.record)))
-    finder = BaseFinder(session, template, base)
+    kept = template.images - left_out - audited.removed - template.removed - template.images.of_classes(gone)
+    removal = Removal.of(session, left_out - audited.removed)
     references = []
     for turn in range(count):
         log.info("Training reference %d of %d.", turn + 1, count)
-        own_seed = (seed + FIRST_SEED + turn) % 2**32
-        trained = train_like(session, template, finder, kept, own_seed)
-        model, recipe = trained.model, trained.recipe
+        seed, start = (session.seed + FIRST_SEED + turn) % 2**32, time.perf_counter()
+        if session.trainer:
+            model, recipe = session.trainer.train(template, session.in_content_order(kept), seed), None
+        else:
+            trained = train_like(session, template, base, kept, seed)
+            model, recipe = trained.model, trained.recipe
+            if trained.missed:
+                raise InputError(f"A reference could not be trained by the model's recipe. {trained.missed[0]}")
         record: dict[str, Any] = {"format_version": records.FORMAT_VERSION, "job": "train", "method": "train"}
-        record |= {"seed": own_seed, "recipe": recipe}
+        record |= {"seed": seed, "seconds": time.perf_counter() - start, "recipe": recipe}
+        record |= {"exact": True, "goal_met": True, "task": kept.task.name}
         record |= {"forgotten_classes": [template.classes.name(index) for index in gone]}
-        stored = replace(template.stored, module=model.module, record=record)
+        record |= {"base": template.stored.record["base"]} if "base" in template.stored.record else {}
+        # Whatever is trained like this reference must leave the same rows out.
+        added = [removal.entry(record, None, weights_hash(model.module))] if removal else []
+        record["history"] = [*audited.stored.record.get("history", []), *added]
+        stored_as = template.stored.format if template.model.has_weights else Format()
+        stored = replace(template.stored, module=model.module, record=record, format=stored_as)
         references.append(replace(template, stored=stored, model=model, stored_hash=None))
     return references
 
 
 def save_reference(reference: BoundModel, folder: Path) -> None:
+    record = reference.stored.record
+    store = Store.of(record, {}, is_required=True) if names_removed_rows(record) else None
     folder.mkdir()
-    saved = reference.stored.format.save(reference.model.release(), folder)
-    records.write_json(folder / records.RECORD_FILE, reference.stored.record | saved)
+    saved = reference.stored.format.save(reference.model.release(), folder, store.digest if store else None)
+    records.write_json(folder / records.RECORD_FILE, records.public_part(store.record if store else record) | saved)
+    if store:
+        (private := folder.with_name(folder.name + SUFFIX)).mkdir(0o700)
+        store.save(private)

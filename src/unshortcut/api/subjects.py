@@ -1,15 +1,34 @@
 """Turning opened models into an audit's subjects, and saying what the rows that are scored can show."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.auditing.copies import copies_across
+from unshortcut.auditing.requirements import OF_GROUPS, ON_SCORED_ROWS, BlindSpot
 from unshortcut.auditing.subject import Subject
+from unshortcut.caveats import caveat
+from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.groups import attribute_values
 from unshortcut.datasets.images import Images
+from unshortcut.datasets.readers.splits import splits_named
 from unshortcut.errors import InputError
 from unshortcut.metrics.fairness import fairness_notes
+from unshortcut.records.public import removed_hashes
+
+SCORED_SPLIT = caveat("scored-split")
+DUPLICATES = caveat("duplicates")
+CLASSES_UNSCORED = caveat("classes-unscored")
+TWO_CLASSES = caveat("audit-of-two-classes")
+GROUPS_LEFT_OUT = caveat("groups-left-out")
+
+
+def scored_split(session: Session) -> str:
+    splits = set(session.listing.table["split"])
+    return next(split for split in ("test", "val", "train") if split in splits)
 
 
 @dataclass
@@ -21,82 +40,140 @@ class ScoredRows:
     names: list[str]
     columns: list[str]
     seed: int
+    # Training rows that no attack learns from and no list names, since they were removed.
+    left_out: Images | None = None
 
     def __post_init__(self) -> None:
-        splits, audited = set(self.session.listing.table["split"]), self.audited
-        self.split = next(split for split in ("test", "val", "train") if split in splits)
+        self.split, audited = scored_split(self.session), self.audited
         named = audited.outputs_named(self.names)
         self.earlier = [index for index in audited.forgotten_earlier if named and index not in named]
+        # A removed image trained the original, whichever split it has been moved to.
+        moved, contents = audited.removed.in_split(self.split), removed_hashes(audited.stored.record)
+        self._moved = moved[[at for at, each in enumerate(self.session.hashes(moved)) if each in contents]]
         scored, train, val = self._splits(audited.images)
+        if not len(scored):
+            raise InputError(f"All of DATA's {self.split} rows were removed from the model. Add images to score it on.")
         for index in named:
             if not len(scored.of_classes([index])):
                 name = audited.classes.name(index)
                 raise InputError(f"DATA has no {self.split} images of {name!r}. Add some to audit it.")
         self.copies, self.duplicates = copies_across(scored, train, val)
+        gone = set(audited.removed.rows.tolist())
+        self.duplicates["examples"] = [e for e in self.duplicates["examples"] if e["train_position"] not in gone]
+        self._unread = {column: int((scored.table[column] == UNREAD).sum()) for column in self.columns}
+        self.columns = [column for column in self.columns if self._unread[column] < len(scored)]
 
     def subject(self, bound: BoundModel) -> Subject:
         test, train, val = self._splits(bound.images)
-        earlier = bound.images.all_labels[self.audited.images.of_classes(self.earlier).rows].unique().tolist()
+        if bound.images.task.is_multi_label:
+            earlier = bound.outputs_named(map(self.audited.classes.name, self.earlier))
+        else:
+            earlier = bound.images.all_labels[self.audited.images.of_classes(self.earlier).rows].unique().tolist()
+        train = train if self.left_out is None else train - self.left_out
         targets, record = bound.outputs_named(self.names), bound.stored.record
         subject = Subject(bound.model, test, train, targets, earlier, self.columns, record, self.seed)
         return replace(subject, val=val, copies=self.copies, name_of=bound.classes.name)
+
+    @property
+    def seen(self) -> str | None:
+        """Why the model may have learned from the scored rows, as far as DATA and the record tell."""
+        # A DATA with no splits of its own may say in its name what it is, as `data/test` and `val.csv` do.
+        name = Path(self.session.listing.origin).stem
+        split = splits_named([name]).get(name, "train") if self.split == "train" else self.split
+        if split == "train":
+            return (
+                "DATA has no test rows, so all its rows were scored, and the model may have been trained on them. "
+                "Mark unseen ones as test, in a split column or a test folder."
+            )
+        used = _use_of_val(self.audited.stored.record)
+        return f"DATA has no test rows, and the model was {used} on its val rows." if used and split == "val" else None
 
     def describe(self) -> dict[str, Any]:
         """audit.json's account of the rows. Each caveat becomes a note."""
         scored, _, val = self._splits(self.audited.images)
         classes, note = self.audited.classes, self.session.notes.add
-        is_unseen = self._note_split(val)
+        if self.seen or self.split == "val":
+            note(SCORED_SPLIT, self.seen or "DATA has no test rows, so its val rows were scored.")
+        if val is not None and (used := _use_of_val(self.audited.stored.record)):
+            note(SCORED_SPLIT, f"The model was {used} on validation rows, so its figures on them flatter it.")
         self._note_copies(len(scored))
         if len(self.audited.images.of_classes(self.earlier)):
             listed = ", ".join(map(classes.name, self.earlier))
-            note(f"The model's record also lists {listed} as forgotten, so retain accuracy leaves that out.")
+            note(CLASSES_UNSCORED, f"The record also lists {listed} as forgotten, so retain accuracy leaves that out.")
         checked = [classes.name(index) for index in scored.present]
         if len(checked) < len(classes):
             listed = "; ".join(checked[:12]) + ("; and more" if len(checked) > 12 else "")
-            note(f"Only {len(checked)} of the model's {len(classes)} classes could be checked: {listed}.")
-        if self.names and len(classes) == 2:
-            note("With two classes forgetting is trivial: always predicting the other one looks perfect.")
-        for each in (
-            fairness_notes(scored.labels.numpy(), attribute_values(scored, self.columns)) if self.columns else ()
-        ):
-            note(each)
+            note(
+                CLASSES_UNSCORED,
+                f"Only {len(checked)} of the model's {len(classes)} classes could be checked: {listed}.",
+            )
+        for text in self._unread_columns():
+            note(GROUPS_LEFT_OUT, text)
+        if self.names and len(classes) == 2 and not scored.task.is_multi_label:
+            note(TWO_CLASSES, "With two classes forgetting is trivial: always predicting the other one looks perfect.")
+        if self.columns and not scored.task.is_multi_label:
+            for text in fairness_notes(scored.labels.numpy(), attribute_values(scored, self.columns)):
+                note(GROUPS_LEFT_OUT, text)
         return {
-            "scored": {"split": self.split, "count": len(scored), "unseen": is_unseen},
+            "scored": {"split": self.split, "count": len(scored), "unseen": not self.seen},
             "duplicates": self.duplicates,
             "checked_classes": checked,
             "class_count": len(classes),
         }
 
+    def blind_spots(self) -> Iterator[BlindSpot]:
+        """What these rows cannot show, so that no gate passes on it."""
+        audited = self.audited
+        scored, train, _ = self._splits(audited.images)
+        if self.seen:
+            yield BlindSpot(ON_SCORED_ROWS, self.seen)
+        if len(self.copies) == len(scored):
+            yield BlindSpot(ON_SCORED_ROWS, "Every scored image is a copy of a training image.")
+        if not len(train):
+            yield BlindSpot("duplicates.*", "DATA has no train rows to compare the scored images with.")
+        if audited.stored.record.get("fitted_on_val"):
+            yield BlindSpot(r"val\..*", "The model was fitted on the val rows.")
+        yield from (BlindSpot(OF_GROUPS, text) for text in self._unread_columns())
+        # DATA that holds only a few of a large model's classes is about those alone.
+        classes = set(audited.images.present)
+        classes = set(range(len(audited.classes))) if 2 * len(classes) >= len(audited.classes) else classes
+        classes -= {*audited.forgotten_earlier}
+        if lacking := classes - {*scored.present}:
+            reason = f"No scored image is of the class {audited.classes.name(min(lacking))!r}."
+            yield BlindSpot(f"{OF_GROUPS}|balanced_accuracy", reason)
+        if not self.columns:
+            return
+        values = set(attribute_values(scored + train, self.columns)) - {UNREAD}
+        filled = set(zip(scored.labels.tolist(), attribute_values(scored, self.columns), strict=True))
+        if len(values) < 2:
+            yield BlindSpot(OF_GROUPS, f"Every image has the same {' / '.join(self.columns)}.")
+        elif empty := next((cell for cell in product(sorted(classes), sorted(values)) if cell not in filled), None):
+            yield BlindSpot(OF_GROUPS, f"No scored image of {audited.classes.name(empty[0])!r} has {empty[1]!r}.")
+
     def _splits(self, images: Images) -> tuple[Images, Images, Images | None]:
         scored, val = images.in_split(self.split), images.in_split("val")
-        return scored, images.in_split("train") - scored, val if self.split == "test" and len(val) else None
+        others = val if self.split == "test" and len(val) else None
+        return scored - self._moved, images.in_split("train") - scored, others
 
-    def _note_split(self, val: Images | None) -> bool:
-        """Says whether the scored rows are unseen, as far as DATA and the record tell."""
-        record, note = self.audited.stored.record, self.session.notes.add
-        used = _use_of_val(record)
-        if self.split == "train":
-            note(
-                "DATA has no test rows, so all its rows were scored. If the model was trained on them, "
-                "these figures flatter it."
-            )
-        elif self.split == "val":
-            note("DATA has no test rows, so its val rows were scored.")
-        if used and (self.split == "val" or val is not None):
-            note(f"The model was {used} on validation rows. They are not unseen, and its figures on them flatter it.")
-        return self.split == "test" or (self.split == "val" and not used)
+    def _unread_columns(self) -> list[str]:
+        return [
+            f"The attribute {column!r} is {UNREAD!r} for {count:,} scored images. Fill it in with discover --all-rows."
+            for column, count in self._unread.items()
+            if count
+        ]
 
     def _note_copies(self, scored_count: int) -> None:
         found, note = self.duplicates, self.session.notes.add
         if found["count"]:
             note(
+                DUPLICATES,
                 f"{found['count']} of the {scored_count} scored images are copies of training images, which inflates "
-                "accuracy. See the accuracy without the duplicates, and remove them from DATA."
+                "accuracy. The attacks leave them out, and a condition in --require must hold without them too.",
             )
         if found["in_val"]:
-            note(f"{found['in_val']} test images are copies of validation images.")
+            note(DUPLICATES, f"{found['in_val']} test images are copies of validation images.")
         if found["val_in_train"]:
-            note(f"{found['val_in_train']} validation images are copies of training images.")
+            note(DUPLICATES, f"{found['val_in_train']} validation images are copies of training images.")
 
 
 def _use_of_val(record: dict[str, Any]) -> str | None:

@@ -1,7 +1,7 @@
 """The audit's result: every model's figures, and what follows from comparing them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from unshortcut.auditing.attacks.registry import Access, described_attacks
 from unshortcut.auditing.classes.recovery import Recovery, recover
@@ -9,8 +9,9 @@ from unshortcut.auditing.classes.verdict import verdicts
 from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.auditing.figures import Figures, model_figures
 from unshortcut.auditing.subject import Subject
+from unshortcut.auditing.verdict import Verdict
 from unshortcut.catalogue import value_at
-from unshortcut.metrics.co_bum import co_bum
+from unshortcut.metrics.co_bum import co_bum, undefined
 from unshortcut.metrics.fairness import drop
 from unshortcut.progress import track
 
@@ -19,17 +20,33 @@ GAPS = ("demographic_parity", "equalized_odds")
 _OTHER_GAPS = {"accuracy_gap": "accuracy_gap"} | {f"biased_class_{gap}": f"biased_class.{gap}" for gap in GAPS}
 
 
-def compare(subjects: dict[str, Subject], forget_filter: dict[str, str] | None) -> dict[str, Figures]:
+class Seconds(NamedTuple):
+    """The times that the user gave for Co-BUM. They count before those in the records."""
+
+    training: float | None = None
+    unlearning: float | None = None
+
+
+def compare(subjects: dict[str, Subject], forget_filter: dict[str, str] | None, given: Seconds) -> dict[str, Figures]:
     """`subjects` has "model", and may have "original" and "retrained"."""
     models = {role: model_figures(subjects[role], forget_filter) for role in track(subjects, "Measuring models")}
     audited = subjects["model"]
     if audited.attributes and "original" in models:
         for figures in models.values():
             figures |= drops_of(figures, models["original"])
-    if forget_filter and "drops" in models["model"] and "retrained" in models:
-        for role, figures in models.items():
-            seconds = [subjects[each].record.get("seconds") for each in (role, "retrained")]
-            figures["co_bum"] = co_bum_of(figures, models, len(audited.test.labels.unique()), *seconds)
+    if not (forget_filter and audited.attributes):
+        return models
+    if not {"original", "retrained"} <= models.keys():
+        lacking = "it compares the model with the original and a retraining. Pass --original and --retrain 1"
+        models["model"]["co_bum"] = undefined(lacking)
+        return models
+    seconds = {
+        role: (given.unlearning if role == "model" else given.training) or each.record.get("seconds")
+        for role, each in subjects.items()
+    }
+    for role, figures in models.items():
+        class_count = len(audited.test.labels.unique())
+        figures["co_bum"] = co_bum_of(figures, models, class_count, seconds[role], seconds["retrained"])
     return models
 
 
@@ -39,6 +56,8 @@ def attack_all(
     base: Subject | None,
     models: dict[str, Figures],
     access: Access,
+    proof: Verdict | None,
+    obstacle: str | None,
 ) -> dict[str, Any]:
     """Add `recovery` to each of `models`, and return the verdicts with the figures of the other models."""
     attacked = {role: recover(subject, access) for role, subject in track(subjects.items(), "Attacking models")}
@@ -57,7 +76,7 @@ def attack_all(
         kept_layers=_kept_layers(subjects["model"].record),
     )
     control = subjects["original"].control() if of_original else None
-    return verdicts(panel, access) | {
+    return verdicts(panel, access, proof, obstacle) | {
         "attacks": described_attacks(access),
         "control": control
         and model_figures(control, None) | {"recovery": recover(control, access, of_original).figures},

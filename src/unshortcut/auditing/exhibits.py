@@ -35,12 +35,17 @@ class Exhibits:
 
 
 def exhibits(
-    subjects: dict[str, Subject], audit: dict[str, Any], forget_filter: dict[str, str] | None, access: str
+    subjects: dict[str, Subject],
+    audit: dict[str, Any],
+    forget_filter: dict[str, str] | None,
+    access: str,
+    withheld: Images,
 ) -> Exhibits:
+    """No picture of a `withheld` row is made."""
     audited = subjects["model"]
     if audited.model.example.ndim != 4:
         return Exhibits([], {}, {})
-    shown, explanations = _to_explain(audited, forget_filter), {}
+    shown, explanations = _to_explain(audited, forget_filter, withheld), {}
     for role, subject in subjects.items() if len(shown) and access == "weights" else ():
         images = replace(subject.test, rows=shown.rows)
         if (maps := grad_cam(subject.model, images.inputs(), images.targets)) is None:
@@ -52,7 +57,7 @@ def exhibits(
             _pixels(images), maps * maps[0].numel(), [subject.name_of(index) for index in predicted]
         )
     pairs = zip(shown.table["label"], attribute_values(shown, audited.attributes), strict=True)
-    positions = _listed_positions(audit)
+    positions = sorted({*_listed_positions(audit)} - {*withheld.rows.tolist()})
     pixels = _pixels(replace(audited.train, rows=torch.tensor(positions))) if positions else torch.empty(0)
     return Exhibits(
         [", ".join(filter(None, pair)) for pair in pairs], explanations, dict(zip(positions, pixels, strict=True))
@@ -62,13 +67,13 @@ def exhibits(
 def _listed_positions(audit: dict[str, Any]) -> list[int]:
     sharpness, copies = audit["diagnosis"]["sharpness"] or {}, audit["duplicates"]["examples"]
     listed = [*sharpness.get("flattest", []), *sharpness.get("sharpest", []), *copies]
-    listed += audit["models"]["model"]["confident_errors"] + audit.get("images", {}).get("exposed", [])[:48]
+    listed += audit["models"]["model"]["confident_errors"]
     return [each["position"] for each in listed] + [each["train_position"] for each in copies]
 
 
-def _to_explain(subject: Subject, forget_filter: dict[str, str] | None) -> Images:
+def _to_explain(subject: Subject, forget_filter: dict[str, str] | None, withheld: Images) -> Images:
     """A random draw, never the best-looking cases, from both sides of the shortcut where that is known."""
-    pool = in_focus(subject, subject.test, forget_filter)
+    pool = in_focus(subject, subject.test, forget_filter) - withheld
     if not len(pool):
         return pool
     if forget_filter:

@@ -3,8 +3,9 @@
 import math
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from unshortcut.auditing.attacks.registry import described_attacks
 from unshortcut.catalogue import catalogue, value_at
@@ -12,10 +13,24 @@ from unshortcut.errors import InputError, unknown
 
 FORGOTTEN = "forgotten"
 # Figures of the audit as a whole, beside the audited model's.
-OF_AUDIT = ("duplicates.count", "images.auc", "images.tpr_at_1")
+OF_AUDIT = ("duplicates.count", "images.auc", "images.tpr_at_1", "reliance")
 _OPERATORS = {">=": operator.ge, "<=": operator.le, "==": operator.eq, ">": operator.gt, "<": operator.lt}
 _FORM = re.compile(rf"\s*([\w.]+)\s*({'|'.join(_OPERATORS)})\s*(\S+?)\s*%?\s*")
-_GAPS = ("demographic_parity", "equalized_odds", "accuracy_gap")
+
+# Patterns of the figures' keys. The verdict weighs its own evidence, and `train.` figures ask for training rows.
+EVERY_FIGURE = r"(?!verdict|duplicates).*"
+ON_SCORED_ROWS = r"(?!verdict|duplicates|train\.|val\.).*"
+GAPS = r".*(demographic_parity|equalized_odds|accuracy_gap)"
+OF_GROUPS = (
+    rf"(?!train\.)({GAPS}|.*(group|aligned|conflicting)_accuracy|forget_gap|co_bum.*|.*attribute_probe|sensitivity.*)"
+)
+
+
+class BlindSpot(NamedTuple):
+    """Why the figures whose keys match a pattern cannot meet a condition, whatever their values."""
+
+    keys: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -25,16 +40,22 @@ class Requirement:
     relation: str = "=="
     bound: float | str = FORGOTTEN
 
-    def checked(self, audit: dict[str, Any]) -> dict[str, Any]:
-        """An undefined figure never meets a requirement. Nor does a gap of a model that gives only one answer."""
+    def checked(
+        self, audit: dict[str, Any], blind_spots: Sequence[BlindSpot], without_copies: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """`without_copies` are the model's figures on the scored images that are no copies of training images."""
         figures = audit["models"]["model"]
         sources = (
             (audit,) if self.key in ("verdict", *OF_AUDIT) else (figures, value_at(audit, "diagnosis.models.model"))
         )
         value = next((found for source in sources if (found := value_at(source, self.key)) is not None), None)
-        is_hollow = self.key.endswith(_GAPS) and figures.get("only_answer") is not None
-        met = value is not None and not is_hollow and _OPERATORS[self.relation](value, self.bound)
-        return {"require": self.text, "value": value, "met": bool(met)}
+        reason = next((each.reason for each in blind_spots if re.fullmatch(each.keys, self.key)), None)
+        if self._holds(value) and (other := value_at(without_copies, self.key)) is not None and not self._holds(other):
+            reason = reason or f"Without the copies of training images, it is {other}."
+        return {"require": self.text, "value": value, "met": self._holds(value) and not reason, "reason": reason}
+
+    def _holds(self, value: Any) -> bool:
+        return value is not None and bool(_OPERATORS[self.relation](value, self.bound))
 
 
 def parse_requirement(text: str) -> Requirement:

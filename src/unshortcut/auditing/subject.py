@@ -77,6 +77,12 @@ class Subject:
     def unseen(self) -> Images:
         return self.test - replace(self.test, rows=self.copies)
 
+    def on_unseen(self) -> "Subject":
+        """The same model, scored without the copies of training images."""
+        narrowed = replace(self, test=self.unseen, copies=self.copies[:0])
+        narrowed.readings = self.readings
+        return narrowed
+
     def read(self, images: Images) -> dict[str, Tensor]:
         return self.readings(images)
 

@@ -7,6 +7,7 @@ from unshortcut.catalogue import catalogue, section_of
 from unshortcut.cli.display import line, number, table
 from unshortcut.cli.image_display import show_images
 from unshortcut.cli.label_display import show_labels
+from unshortcut.report.summary import summarise
 
 MAX_ROWS = 16
 # In audit.json and on the page, and too many for a terminal.
@@ -15,6 +16,8 @@ _OF_TRAIN = ("train.retain_accuracy", "train.forget_accuracy", "train.mia_auc", 
 
 
 def show_audit(audit: dict[str, Any], out: Path) -> None:
+    if audit["misfit"]:
+        line(summarise(audit).headline)
     if "per_label" in audit["models"]["model"]:
         show_labels(audit)
     else:
@@ -31,15 +34,26 @@ def show_audit(audit: dict[str, Any], out: Path) -> None:
             [label, *(each or "not audited" for each in of["access"].values())] for label, of in by_class.items()
         )
         table(["Class", "Outputs access", "Weights access"], verdicts)
+    if audit["replay"]:
+        line(f"Replay: {audit['replay']['reason']}")
     if "images" in audit:
         show_images(audit["images"])
+    if reason := audit["models"]["model"].get("co_bum", {}).get("reason"):
+        line(reason)
+    if audit["shortcuts"]:
+        keys = ("original_effect", "effect")
+        tested = ([each["column"], each["label"], *(number(each[key]) for key in keys)] for each in audit["shortcuts"])
+        table(["Shortcut, points", "Class", "original", "model"], tested)
     if audit["verdict"]:
         line(f"Verdict: {audit['verdict']}. {audit['reason']}")
-    if audit["verdict"] == "no-reference" and audit["commands"]["retrain"]:
-        line(f"Add --retrain 1, or train a reference and pass it as --retrained: {audit['commands']['retrain']}")
+        for step in audit["next_steps"]:
+            line(f"{step['text']} Run: {step['command']}" if step["command"] else step["text"])
     for each in audit["requirements"]:
-        value = "undefined" if each["value"] is None else each["value"]
-        line(f"Required {each['require']}: {'met' if each['met'] else 'NOT met'}, at {value}.")
+        value, why = "undefined" if each["value"] is None else each["value"], each["reason"] or ""
+        line(f"Required {each['require']}: {'met' if each['met'] else 'NOT met'}, at {value}. {why}".strip())
+    for each in audit["caveats"]:
+        if each["effect"] == "missed":
+            line(f"Goal not met. {each['text']}")
     line(f"The report is in {out / 'report.html'}")
 
 

@@ -1,9 +1,10 @@
 """An audit's result as one HTML file. Charts are HTML and SVG, so they reflow, print and keep names as text."""
 
 import math
+from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from unshortcut.auditing.exhibits import Exhibits
 from unshortcut.metrics.detection import FALSE_ALARM_RATE
@@ -19,6 +20,8 @@ MAX_TICKS = 6
 
 def render(audit: dict[str, Any], exhibits: Exhibits) -> str:
     models = {role: audit["models"][role] for role in ROLES if role in audit["models"]}
+    if "per_label" in models["model"]:
+        return _template("labels.html").render(audit=audit, summary=summarise(audit), models=models)
     attacked = models | {role: audit[role] for role in ("control", "base") if audit.get(role)}
     sharpness = audit["diagnosis"]["sharpness"]
     sources = {"diagnosis": audit["diagnosis"]["models"]}
@@ -28,14 +31,10 @@ def render(audit: dict[str, Any], exhibits: Exhibits) -> str:
     listed["fairness"] += tables.attribute_rows(models)
     attacks = {
         label: {access: tables.attack_rows(audit, attacked, access, label) for access in audit["access"]}
-        for label in audit.get("by_class", {})
+        for label in models["model"].get("recovery", {}).get("by_class", {})
     }
     listed["forgotten_groups"], listed["groups"] = tables.group_rows(models, audit["forgotten_labels"])
-    environment = Environment(
-        loader=PackageLoader("unshortcut.report"), autoescape=True, undefined=StrictUndefined, lstrip_blocks=True
-    )
-    environment.globals |= {"ROLES": ROLES, "MAX_GROUPS": tables.MAX_GROUPS, "FALSE_ALARM_RATE": FALSE_ALARM_RATE}
-    return environment.get_template("page.html").render(
+    return _template("page.html").render(
         audit=audit,
         summary=summarise(audit),
         tables=listed,
@@ -45,6 +44,15 @@ def render(audit: dict[str, Any], exhibits: Exhibits) -> str:
         sharpness_ticks=sharpness and _log_ticks(sharpness["histogram"]["log10_edges"]),
         pictures={position: data_uri(pixels) for position, pixels in exhibits.pictures.items()},
     )
+
+
+@cache
+def _template(name: str) -> Template:
+    environment = Environment(
+        loader=PackageLoader("unshortcut.report"), autoescape=True, undefined=StrictUndefined, lstrip_blocks=True
+    )
+    environment.globals |= {"ROLES": ROLES, "MAX_GROUPS": tables.MAX_GROUPS, "FALSE_ALARM_RATE": FALSE_ALARM_RATE}
+    return environment.get_template(name)
 
 
 def _log_ticks(edges: list[float]) -> list[tuple[float, str]]:

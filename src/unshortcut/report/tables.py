@@ -16,7 +16,7 @@ _DIRECTIONS = {
 MAX_GROUPS = 300
 
 
-class Cell(NamedTuple):
+class Entry(NamedTuple):
     value: float | None
     interval: list[float] | None
 
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     title: str
     note: str
     digits: int
-    cells: dict[str, Cell]
+    cells: dict[str, Entry]
 
 
 TABLES = {
@@ -66,11 +66,11 @@ def attack_rows(audit: dict[str, Any], models: dict[str, Figures], access: str, 
 
 def glance_rows(audit: dict[str, Any], models: dict[str, Figures]) -> list[Row]:
     """The few figures that the headline rests on."""
-    if not audit["classes"]:
+    if "attacks" not in audit:
         return rows(("accuracy", "worst_group_accuracy"), models)
 
     def lead(row: Row) -> float:
-        return (row.cells["model"].value or 0) - (row.cells.get("retrained", Cell(0, None)).value or 0)
+        return (row.cells["model"].value or 0) - (row.cells.get("retrained", Entry(0, None)).value or 0)
 
     # The attacks that speak most against the model, so that the top of the page never flatters it.
     by_access = (attack_rows(audit, models, access) for access in audit["access"])
@@ -84,7 +84,7 @@ def class_rows(models: dict[str, Figures]) -> list[Row]:
     for of_class in zip(*(figures["by_class"] for figures in models.values()), strict=True):
         label, count = of_class[0]["label"], of_class[0]["count"]
         shown = dict(zip(models, of_class, strict=True)) | ({"val": on_val.get(label)} if on_val else {})
-        cells = {role: _cell(each or {}, "accuracy") or Cell(None, None) for role, each in shown.items()}
+        cells = {role: _cell(each or {}, "accuracy") or Entry(None, None) for role, each in shown.items()}
         listed.append(Row(label, _images(count), 1, cells))
     return sorted(listed, key=lambda row: row.cells["model"].value or 0)
 
@@ -105,7 +105,7 @@ def group_rows(models: dict[str, Figures], forgotten_labels: list[str]) -> tuple
     for groups in zip(*(figures.get("groups", []) for figures in models.values()), strict=True):
         label, attribute, count = (groups[0][key] for key in ("label", "attribute", "count"))
         cells = {
-            role: Cell(group["accuracy"], group["intervals"]["accuracy"])
+            role: Entry(group["accuracy"], group["intervals"]["accuracy"])
             for role, group in zip(models, groups, strict=True)
         }
         row = Row(f"{label}, {attribute}", _images(count), 1, cells)
@@ -127,6 +127,6 @@ def _row(figure: Figure, models: dict[str, Figures]) -> Row:
     return Row(title, figure.note or _DIRECTIONS[figure.better], figure.digits, cells)
 
 
-def _cell(figures: Figures, key: str) -> Cell | None:
+def _cell(figures: Figures, key: str) -> Entry | None:
     section, last = section_of(figures, key)
-    return Cell(section[last], section.get("intervals", {}).get(last)) if last in section else None
+    return Entry(section[last], section.get("intervals", {}).get(last)) if last in section else None

@@ -2,16 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
+from unshortcut.auditing.unchanged import Likeness
+
 # A figure as observed, then under each bootstrap resampling of the images. All models share the resamplings.
 Resampled = list[float]
 
-# The chance that any of an audit's comparisons calls an honest retraining different.
-FALSE_POSITIVES = 0.025
 # How many references' worth of trust the assumed spread between seeds gets, beside the measured one.
 ASSUMED_WEIGHT = 2
 
@@ -32,29 +31,12 @@ class Evidence:
     classes: dict[str, OfClass]
     other_count: int
     retain_accuracy: Resampled
-    fingerprints: dict[str, list[float]]
+    fingerprints: Likeness
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Evidence":
         classes = {name: OfClass(*each.values()) for name, each in content["classes"].items()}
         return cls(classes, content["other_count"], content["retain_accuracy"], content["fingerprints"])
-
-    def distance(self, other: "Evidence", tap: str) -> float:
-        """From 0, where the two models' layers up to this tap compute the same, to 2."""
-        ours, theirs = self.fingerprints.get(tap), other.fingerprints.get(tap)
-        return math.dist(ours, theirs) if ours and theirs else math.inf
-
-
-@dataclass(frozen=True)
-class Lead:
-    """How far a figure lies above the references' mean, and the standard error of that."""
-
-    points: float
-    error: float
-
-    def margin(self, comparisons: int) -> float:
-        """The lead that chance gives too rarely, when an audit makes this many comparisons."""
-        return self.error * NormalDist().inv_cdf(1 - FALSE_POSITIVES / comparisons)
 
 
 def variance_stabilised(percentages: Resampled) -> np.ndarray:
@@ -62,11 +44,11 @@ def variance_stabilised(percentages: Resampled) -> np.ndarray:
     return 100 * np.arcsin(np.sqrt(np.clip(percentages, 0, 100) / 100))
 
 
-def lead(figure: np.ndarray, references: list[np.ndarray], assumed_spread: float) -> Lead:
-    """The error has two parts: which images were drawn, and which seeds trained the models."""
+def lead(figure: np.ndarray, references: list[np.ndarray], assumed_spread: float) -> tuple[float, float]:
+    """How far a figure lies above the references' mean, with the standard error from both images and seeds."""
     theirs = np.array(references)
     differences = figure - theirs.mean(0)
     variance = ASSUMED_WEIGHT * assumed_spread**2 + np.square(theirs[:, 0] - theirs[:, 0].mean()).sum()
     # Few references can agree by luck, so they may widen the assumed spread but never narrow it.
     variance = max(variance / (ASSUMED_WEIGHT + len(theirs) - 1), assumed_spread**2)
-    return Lead(float(differences[0]), math.sqrt(differences[1:].var() + variance * (1 + 1 / len(theirs))))
+    return float(differences[0]), math.sqrt(differences[1:].var() + variance * (1 + 1 / len(theirs)))

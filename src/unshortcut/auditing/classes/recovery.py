@@ -12,17 +12,13 @@ from unshortcut.auditing.classes.evidence import Evidence, OfClass
 from unshortcut.auditing.classes.scene import AttackInputs, leads
 from unshortcut.auditing.classes.tuning import STEPS as RELEARN_STEPS
 from unshortcut.auditing.subject import Subject
+from unshortcut.auditing.unchanged import likeness
 from unshortcut.datasets.images import Images
 from unshortcut.engine.steps import Diverged
 from unshortcut.metrics import detection
 from unshortcut.metrics.estimates import Estimate, percentage, with_intervals
 from unshortcut.metrics.membership import auc
-from unshortcut.numerics.linear_models import standardised
 from unshortcut.progress import track
-
-# The taps whose sameness with the original's counts. An earlier one holds little of any one class.
-FINGERPRINTED = ("middle", "late", "features")
-FINGERPRINT_IMAGES = 24
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,9 @@ def recover(subject: Subject, access: Access, shared: Recovery | None = None) ->
             partial_aucs={attack: _listed(detection.partial_auc(*pair)) for attack, pair in sides.items()},
         )
     retained = subject.test[subject.is_retained(subject.test)]
-    fingerprints = _fingerprints(scene, access) if can_run else {}
+    fingerprints = (
+        likeness(subject, scene.scored, access, leads(scene.logits(scene.scored), scene.classes)) if can_run else {}
+    )
     weighed = Evidence(evidence, int(is_other.sum()), _accuracy(subject, retained), fingerprints)
     return Recovery(_figures(by_class, weighed), weighed, scores)
 
@@ -99,17 +97,5 @@ def _accuracy(subject: Subject, images: Images) -> list[float]:
     return _listed(100 * detection.resamplings(len(images), 2) @ correct)
 
 
-def _fingerprints(scene: AttackInputs, access: Access) -> dict[str, list[float]]:
-    """How alike a few images look at each tap. Rescaling or reordering units leaves that as it is."""
-    views = {"outputs": leads(scene.logits(scene.scored), scene.classes)}
-    if access == "weights":
-        views |= {tap: scene.read(scene.scored)[tap] for tap in FINGERPRINTED}
-    picked = torch.randperm(len(scene.scored), generator=scene.subject.generator())[:FINGERPRINT_IMAGES]
-    rows, columns = torch.triu_indices(len(picked), len(picked), 1)
-    scaled = {tap: standardised(values)[picked] for tap, values in views.items()}
-    likenesses = {tap: (each @ each.T)[rows, columns] for tap, each in scaled.items()}
-    return {tap: _listed(each / each.norm(), 6) for tap, each in likenesses.items() if each.norm() > 0}
-
-
-def _listed(values: Tensor, digits: int = 3) -> list[float]:
-    return values.round(decimals=digits).tolist()
+def _listed(values: Tensor) -> list[float]:
+    return values.round(decimals=3).tolist()

@@ -11,17 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from unshortcut.auditing.attacks.registry import Access
 from unshortcut.auditing.images.verdict import ImageEvidence, MembershipResult, verdict_on
 from unshortcut.auditing.subject import Subject
+from unshortcut.auditing.unchanged import likeness, unchanged
+from unshortcut.auditing.verdict import Verdict
+from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goals.images import margins
 from unshortcut.engine.network import FrozenModel, Network, Predict, batch_mean
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.metrics.membership import auc, chance_error, chance_of_tail, matching_weights, upper_limit
 from unshortcut.models.classifier import Classifier
 from unshortcut.progress import track
 
-UNSEEN_IMAGES, KEPT_IMAGES, ACCURACY_IMAGES = 2000, 300, 1000
+FEW_UNSEEN = caveat("few-unseen-images")
+
+UNSEEN_IMAGES, ACCURACY_IMAGES = 2000, 1000
 FALSE_POSITIVES = 0.01
 HEALING_STEPS, HEALING_BATCH = 30, 32
 # Models whose margins differ by less are the same to rounding, and the ranks of rounding errors mean nothing.
@@ -45,12 +50,12 @@ class _Sides:
 
     def margins(self, subject: Subject, predict: Predict) -> Margins:
         removed, unseen = (_for(subject, side) for side in (self.removed, self.unseen))
-        return margins(predict(removed), removed).numpy(), margins(predict(unseen), unseen).numpy()
+        return _margins(predict, removed), _margins(predict, unseen)
 
     def scores(self, ours: Margins, references: list[Margins]) -> Margins:
         """In standard deviations of the unseen images' scores. Above 0 is surer than the references."""
-        both, count = np.concatenate(ours), len(self.removed)
-        if any(np.abs(both - np.concatenate(theirs)).max() < ROUNDING for theirs in references):
+        count = len(self.removed)
+        if any(_are_same(ours, theirs) for theirs in references):
             return np.zeros(count), np.zeros(len(self.unseen))
         # Equal scales, not a regression: that would score every hard image low, in any model.
         gaps = _standard(ours) - np.mean([_standard(theirs) for theirs in references], axis=0)
@@ -84,23 +89,29 @@ def audit_by_image(
     original: Subject | None,
     references: list[Subject],
     named: Images,
-    removed_earlier: Images,
-    *,
-    heals: bool = True,
+    access: Access,
+    notes: Notes,
+    proof: Verdict | None = None,
+    obstacle: str | None = None,
 ) -> dict[str, Any]:
-    """Return `verdict`, `reason`, `access`, `notes` and `images`. Of the `named` rows, those in train are judged."""
-    removed, kept = named.in_split("train"), subject.train - named - removed_earlier
-    test = subject.unseen - named
+    """audit.json's `images`, with their verdict. Of the `named` rows, those in train are attacked."""
+    removed, kept, test = named.in_split("train"), subject.train - named, subject.unseen - named
     unseen = test.of_classes(removed.present).sample(UNSEEN_IMAGES, subject.generator())
-    sides, notes = _Sides(removed.of_classes(unseen.present), unseen), []
+    sides = _Sides(removed.of_classes(unseen.present), unseen)
     if unjudged := len(removed) - len(sides.removed):
-        notes.append(f"{unjudged:,} of the images were not judged: DATA has no unseen image of their class.")
-    evidence = ImageEvidence(len(sides.removed), unjudged, chance_error(sides.weights), len(references), heals)
-    scores = np.zeros(0), np.zeros(0)
+        obstacle = (
+            obstacle or f"DATA has no test image of the class of {unjudged:,} of the images to compare them with."
+        )
+    evidence, scores = (
+        ImageEvidence(len(sides.removed), chance_error(sides.weights), access),
+        (np.zeros(0), np.zeros(0)),
+    )
     if len(sides.removed) and len(unseen) > 1:
         evidence, scores = _gather(evidence, sides, subject, original, references, kept, test)
     if evidence.now and len(unseen) < 1 / FALSE_POSITIVES:
-        notes.append(f"With {len(unseen)} unseen images, the rate at 1% false positives is rough. It takes 100.")
+        notes.add(
+            FEW_UNSEEN, f"With {len(unseen)} unseen images, the rate at 1% false positives is rough. It takes 100."
+        )
     listed = {
         row: {"file": file, "label": label, "position": row, "score": None, "exposed": False}
         for row, file, label in zip(
@@ -112,7 +123,7 @@ def audit_by_image(
             listed[row] |= {"score": round(float(score), 3), "exposed": bool(stands_out)}
     exposed = sorted((each for each in listed.values() if each["exposed"]), key=lambda each: -abs(each["score"]))
     images = evidence.figures() | {"named_count": len(removed), "unseen_count": len(unseen), "exposed": exposed}
-    return verdict_on(evidence) | {"notes": notes, "images": images | {"scores": list(listed.values())}}
+    return verdict_on(evidence, proof, obstacle) | images | {"scores": list(listed.values())}
 
 
 def _gather(
@@ -126,26 +137,37 @@ def _gather(
 ) -> tuple[ImageEvidence, Margins]:
     ours = sides.margins(subject, subject.logits)
     before = sides.margins(original, original.logits) if original else None
-    is_original = before is not None and all(np.abs(a - b).max() < ROUNDING for a, b in zip(ours, before, strict=True))
-    evidence = replace(evidence, is_original=is_original)
+    evidence = replace(evidence, is_original=before is not None and _are_same(ours, before))
     if not references:
         return evidence, (np.zeros(0), np.zeros(0))
     theirs = [sides.margins(each, each.logits) for each in references]
-    scores = sides.scores(ours, theirs)
-    evidence = replace(evidence, now=sides.attack(scores), **_accuracies(subject, references, test))
+    scores, is_reference = sides.scores(ours, theirs), any(_are_same(ours, each) for each in theirs)
+    now = sides.attack(scores)
+    evidence = replace(evidence, now=now, is_reference=is_reference, **_accuracies(subject, references, test))
     if before:
         evidence = replace(evidence, original=sides.attack(sides.scores(before, theirs)))
-    elif len(members := kept.of_classes(sides.unseen.present).sample(KEPT_IMAGES, subject.generator())):
-        trained = _Sides(members, sides.unseen)
-        mark = auc(*trained.margins(references[0], references[0].logits), trained.weights)
-        on_removed = [area.value for each in theirs if (area := auc(*each, sides.weights))]
-        evidence = replace(evidence, training_mark=mark and mark.value, reference_mark=max(on_removed))
-    if evidence.heals and not scores[1].any():
+    if evidence.access == "outputs":
+        return evidence, scores
+    if is_reference:
         # The same weights heal alike.
-        evidence = replace(evidence, healed=evidence.now)
-    elif evidence.heals and (healed := _healed_margins(sides, [subject, *references], kept)):
+        return replace(evidence, healed=now), scores
+    if original:
+        model, earlier, *strangers = (
+            likeness(each, _for(each, sides.unseen), "weights") for each in (subject, original, *references)
+        )
+        # An honest retraining without a few images may end very near to the original.
+        evidence = replace(evidence, unchanged_layers=unchanged(model, earlier, strangers, "weights", exactly=True))
+    if healed := _healed_margins(sides, [subject, *references], kept):
         evidence = replace(evidence, healed=sides.attack(sides.scores(healed[0], healed[1:])))
     return evidence, scores
+
+
+def _margins(predict: Predict, images: Images) -> np.ndarray:
+    return images.task.scores(predict(images).double()).gather(1, images.labels[:, None])[:, 0].numpy()
+
+
+def _are_same(ours: Margins, theirs: Margins) -> bool:
+    return bool(np.abs(np.concatenate(ours) - np.concatenate(theirs)).max() < ROUNDING)
 
 
 def _healed_margins(sides: _Sides, subjects: list[Subject], kept: Images) -> list[Margins] | None:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from unshortcut import records
+from unshortcut.api.bases import BaseFinder
 from unshortcut.api.recipes import TINY_RECIPE
-from unshortcut.api.references import base_of
 from unshortcut.api.session import BoundModel
 from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
@@ -23,7 +23,7 @@ from unshortcut.errors import unknown
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
 
-DATASETS = ("bar", "bar-dinov2", "cifar10", "cifar10-scratch", "fashion")
+DATASETS = ("bar", "bar-dinov2", "cifar10", "cifar10-scratch", "fashion", "leaves", "leaves-scratch")
 PROFILES = ("small", "full")
 _RECIPES: dict[str, dict[str, Any]] = {
     "bar": {"size": 64},
@@ -31,6 +31,8 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "cifar10": {"size": 32, "epochs": 4},
     "cifar10-scratch": {"size": 32, "epochs": 10, "pretrained": False},
     "fashion": TINY_RECIPE,
+    "leaves": {"size": 32, "epochs": 4},
+    "leaves-scratch": TINY_RECIPE,
 }
 _FULL: dict[str, dict[str, Any]] = {"bar": {"size": 96}, "bar-dinov2": {"size": 224}}
 # The small profile's images of each class.
@@ -101,8 +103,9 @@ class ClassModels:
         """By access, as `audit --original --retrained` gives them. `alone` is without the original or a record."""
 
         def base() -> tuple[nn.Module | None, dict[str, Any]]:
-            found = base_of(self._session, {"model": self.original}, None)
-            return found.model.module if found else None, {}
+            finder = BaseFinder(self._session, self.original, None)
+            is_clean = not finder.doubt(self.original.images[:0], self.original.outputs_named([name]))
+            return found.module if is_clean and (found := finder()) else None, {}
 
         original = self.attacked(name, "original", lambda: (self.original.model.copy().module, {}))
         ours, before, *theirs = (Evidence.from_json(each["evidence"]) for each in (model, original, *references))

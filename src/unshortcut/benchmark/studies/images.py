@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut import records
-from unshortcut.api.audit_images import images_to_audit, judge_images
+from unshortcut.api.audit_removal import judge_images
+from unshortcut.api.audit_request import named_request
 from unshortcut.api.forget import forget
 from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
+from unshortcut.auditing.attacks.registry import Access
 from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 from unshortcut.errors import unknown
 from unshortcut.models.hardware import repeatable
 
@@ -163,19 +165,18 @@ class _Trial:
         session = self.run.session(self.rows)
         with repeatable(self.seed, session.device):
             opened = {name: session.open(model) for name, model in (models | {"retrained": reference}).items()}
-            named = images_to_audit(session, opened["original"], None, request)
+            named = named_request(session, opened["original"], [], None, request)
             rows = ScoredRows(session, opened["original"], [], [], self.seed)
             subjects = {name: rows.subject(joined) for name, joined in opened.items()}
             measured: dict[str, Any] = {}
             for name in models:
                 roles = {"model": subjects[name], "original": subjects["original"]}
-                access = "weights" if name == "default" or self.run.profile == "full" else "outputs"
-                found = judge_images(session, opened[name], named, roles, [subjects["retrained"]], access)
-                figures = found["images"]
+                access: Access = "weights" if name == "default" or self.run.profile == "full" else "outputs"
+                figures = judge_images(session, opened[name], named, roles, [subjects["retrained"]], access)
                 measured[name] = {key: figures[key] for key in ("auc", "tpr_at_1", "accuracy")}
                 measured[name] |= {
                     "healed": figures["healed"] and figures["healed"]["auc"],
-                    "verdict": found["verdict"],
+                    "verdict": figures["verdict"],
                 }
                 measured["retrained"] = figures["reference_accuracy"]
         return measured

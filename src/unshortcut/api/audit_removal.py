@@ -1,0 +1,184 @@
+"""The verdict on a removal: the replay, the attacks, and what the model's record says against it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from unshortcut.api import references as referencing
+from unshortcut.api.audit_models import Models
+from unshortcut.api.audit_receipt import ends_here, trainer_of
+from unshortcut.api.audit_request import Request
+from unshortcut.api.bases import BaseFinder
+from unshortcut.api.exactness import ROWS_FILE, TrainingRows
+from unshortcut.api.replay import Replay, replay
+from unshortcut.api.session import BoundModel, Session
+from unshortcut.api.subjects import ScoredRows
+from unshortcut.auditing.attacks.registry import Access
+from unshortcut.auditing.comparison import attack_all
+from unshortcut.auditing.images.membership import audit_by_image
+from unshortcut.auditing.multilabel.labels import label_verdicts
+from unshortcut.auditing.subject import Subject
+from unshortcut.auditing.verdict import Findings, Verdict, accesses_within, judge, overall, summary, worst
+from unshortcut.datasets.images import Images
+from unshortcut.errors import InputError
+from unshortcut.records.public import names_removed_rows, removed_hashes
+
+
+@dataclass
+class RemovalAudit:
+    """Replay and train references first, since both add to `models`. Then ask for the verdict."""
+
+    session: Session
+    models: Models
+    request: Request
+    base: BaseFinder
+    access: Access
+    replayed: Replay | None = None
+    # Some references were trained here, from the base.
+    has_trained: bool = False
+
+    @cached_property
+    def classes(self) -> list[int]:
+        return self.models.audited.outputs_named(self.request.classes)
+
+    @cached_property
+    def base_doubt(self) -> str | None:
+        """A trainer chooses its own start, so the base that we find says nothing of its results."""
+        return None if self.session.trainer else self.base.doubt(self.request.rows, self.classes)
+
+    @property
+    def described_base(self) -> dict[str, Any] | None:
+        """The base, where the model or the verdict rests on one."""
+        is_used = self.request.classes or self.has_trained or self.models.audited.stored.record.get("exact")
+        if self.session.trainer or not (is_used and self.base()):
+            return None
+        return {"name": self.base.name, "digest": self.base.digest, "doubt": self.base_doubt}
+
+    @cached_property
+    def untrainable(self) -> str | None:
+        """Why no reference can be trained, if none can."""
+        return referencing.obstacle(self.session, self.models.template, self._gone, self.base)
+
+    def train_references(self, count: int, biased: Images) -> list[BoundModel]:
+        if not count:
+            return []
+        audited = self.models.audited
+        audited.require_store()
+        if self.untrainable:
+            raise InputError(f"--retrain cannot train a reference. {self.untrainable}")
+        left_out = self.request.rows + (biased - self.request.rows)
+        trained = referencing.train_references(
+            self.session, self.models.template, audited, left_out, self._gone, self.base, count
+        )
+        self.models.references.extend(trained)
+        self.has_trained = True
+        return trained
+
+    def replay(self) -> None:
+        audited = self.models.audited
+        of_classes = audited.images.of_classes([] if audited.images.task.is_multi_label else self.classes)
+        self.replayed = replay(self.session, audited, self.base, self.request.rows + of_classes)
+        if self.replayed.model and not self.replayed.matches and not self._replay_doubt:
+            stored = replace(audited.stored, module=self.replayed.model.module, record={})
+            self.models.references.append(replace(audited, stored=stored, model=self.replayed.model, stored_hash=None))
+
+    def verdict(
+        self, rows: ScoredRows, subjects: dict[str, Subject], figures: dict[str, Any], misfit: str | None
+    ) -> dict[str, Any]:
+        """audit.json's keys on the removal. It adds `recovery` to each model's `figures`."""
+        audited, proof = self.models.audited, self._proof()
+        references = [each for role, each in subjects.items() if role.startswith("retrained")]
+        compared = {role: subjects[role] for role in figures}
+        obstacle = misfit or (rows.seen if rows.split == "train" else None)
+        obstacle = obstacle or (self.base_doubt if self.has_trained else None)
+        result: dict[str, Any] = {"by_class": {}}
+        if rows.names and audited.images.task.is_multi_label:
+            result["by_class"] = label_verdicts(compared, figures, self.access, proof)
+        elif rows.names:
+            base = self.base() if not self.base_doubt else None
+            ancestor = rows.subject(replace(self.models.descendant, model=base)) if base else None
+            result = attack_all(compared, references, ancestor, figures, self.access, proof, obstacle)
+        unscored = judge(Findings(proof=proof, obstacle="DATA has no unseen image of the class to attack it with."))
+        for name in (name for name in self.request.classes if name not in rows.names):
+            result["by_class"][name] = summary(dict.fromkeys(accesses_within(self.access), unscored))
+        parts = dict(result["by_class"])
+        if self.request.has_images:
+            # Training rows cannot stand for unseen ones.
+            peers = [] if rows.split == "train" else references
+            found = judge_images(self.session, audited, self.request, compared, peers, self.access, proof, obstacle)
+            parts["The single images"] = result["images"] = found
+        return result | overall(parts)
+
+    @property
+    def _gone(self) -> list[str]:
+        audited = self.models.audited
+        return [*self.request.classes, *map(audited.classes.name, audited.forgotten_earlier)]
+
+    @property
+    def _replay_doubt(self) -> str | None:
+        return self.base_doubt if (self.models.audited.stored.record.get("replay") or {}).get("base") else None
+
+    def _proof(self) -> Verdict | None:
+        """None where no replay settles anything."""
+        audited, replayed, record = self.models.audited, self.replayed, self.models.audited.stored.record
+        if not replayed:
+            return None
+        if replayed.matches is False:
+            return Verdict("inconclusive", f"The replay does not prove the removal. {replayed.reason}")
+        if self._replay_doubt:
+            return Verdict("inconclusive", f"A replay from this base proves nothing. {self._replay_doubt}")
+        if not replayed.matches:
+            return None
+        if not record["exact"]:
+            return Verdict("inconclusive", " ".join(["The replay matches, and that is not enough.", *record["missed"]]))
+        # Rows with several labels stay when one is forgotten, so their absence cannot speak for the label.
+        if audited.images.task.is_multi_label and {*self.classes} - {*audited.forgotten_earlier}:
+            return Verdict("inconclusive", "The replay matches, but the record does not list the label as forgotten.")
+        given = ", given that the base never saw what was removed" if record["replay"]["base"] else ""
+        given = ", given that the trainer read nothing else" if trainer_of(record) else given
+        reason = f"Training again on only the rows that stay gives this model's weights. The removal is exact{given}."
+        return Verdict("forgotten", reason)
+
+
+def judge_images(
+    session: Session,
+    audited: BoundModel,
+    request: Request,
+    subjects: dict[str, Subject],
+    references: list[Subject],
+    access: Access,
+    proof: Verdict | None = None,
+    obstacle: str | None = None,
+) -> dict[str, Any]:
+    """audit.json's `images`, with their verdict."""
+    record, rows = audited.stored.record, request.rows
+    if unrecorded := _unrecorded(session, audited, request):
+        proof = worst(filter(None, (unrecorded, proof)))
+    if request.deleted:
+        obstacle = obstacle or f"No attack can test the {len(request.deleted):,} images that DATA no longer has."
+    found = audit_by_image(
+        subjects["model"], subjects.get("original"), references, rows, access, session.notes, proof, obstacle
+    )
+    hashes, recorded = dict(zip(rows.rows.tolist(), session.hashes(rows), strict=True)), removed_hashes(record)
+    for each in found["scores"]:
+        each |= {"sha256": hashes[each["position"]], "recorded": hashes[each["position"]] in recorded}
+    history = [
+        {key: len(value) if key == "images" else value for key, value in entry.items() if key != "files"}
+        for entry in record.get("history", [])
+    ]
+    named = zip(rows.table["file_name"], hashes.values(), strict=True)
+    files = [{"name": name, "sha256": each, "recorded": each in recorded} for name, each in named]
+    counts = {"files": files + [each | {"recorded": True} for each in request.deleted], "deleted": len(request.deleted)}
+    return found | counts | {"history": history, "history_ends_here": ends_here(audited)}
+
+
+def _unrecorded(session: Session, audited: BoundModel, request: Request) -> Verdict | None:
+    """A record that lists other images as removed speaks against these, however little an attack finds."""
+    rows = request.rows.in_split("train")
+    strays = rows - audited.removed - rows.of_classes(audited.forgotten_earlier)
+    if not (len(strays) and names_removed_rows(audited.stored.record)):
+        return None
+    listed, of_all = audited.store.get(ROWS_FILE), f"of the {len(rows):,} images"
+    if listed and (count := TrainingRows.from_bytes(listed).count_among(set(session.hashes(strays)), [])):
+        return Verdict("remembered", f"{count:,} {of_all} were never removed, and trained the model.")
+    return Verdict("inconclusive", f"The model's record does not list {len(strays):,} {of_all} as removed.")

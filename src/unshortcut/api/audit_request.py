@@ -1,0 +1,74 @@
+"""What an audit's verdict is about: the classes and images that were named, or all that the record lists."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from unshortcut.api.session import BoundModel, Session
+from unshortcut.datasets.filters import format_filter, matching, parse_filter
+from unshortcut.datasets.images import Images
+from unshortcut.datasets.named_images import ImageNames, name_images
+from unshortcut.errors import InputError
+from unshortcut.records.public import removed_filters
+
+# A file's `name`, which release 0.1 did not record, and its `sha256`.
+File = dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Request:
+    classes: list[str]
+    # The train and val rows of the images, with their copies.
+    rows: Images
+    # The images that the record lists as removed, and that DATA no longer has.
+    deleted: list[File]
+
+    @property
+    def has_images(self) -> bool:
+        return bool(len(self.rows) or self.deleted)
+
+    def __bool__(self) -> bool:
+        return bool(self.classes) or self.has_images
+
+
+def recorded_files(entry: dict[str, Any]) -> list[File]:
+    return entry.get("files") or [{"name": None, "sha256": each} for each in entry["images"]]
+
+
+def named_request(
+    session: Session, audited: BoundModel, classes: list[str], images: ImageNames, text: str | None
+) -> Request:
+    rows, history = audited.every_row - audited.every_row.in_split("test"), audited.stored.record.get("history", [])
+    if images is None and text is None:
+        return Request(classes, rows[:0], [])
+    if rows.task.is_multi_label:
+        raise InputError("The audit by image needs one class per image, and this model is multi-label.")
+    files = [file for entry in history for file in recorded_files(entry)]
+    conditions = parse_filter(text) if images is None and text is not None else {}
+    if (was := format_filter(conditions)) in removed_filters(audited.stored.record):
+        # The rows may have been deleted since, and their column with them.
+        files = [file for entry in history if was in entry["filters"] for file in recorded_files(entry)]
+        wanted = {file["sha256"] for file in files}
+        if not (conditions.keys() <= {*rows.table} and matching(rows.table, conditions).any()):
+            named = rows[[at for at, each in enumerate(session.hashes(rows)) if each in wanted]]
+            return _request(session, classes, named, files)
+        return _request(session, classes, name_images(rows, None, text, session.notes).rows, files)
+    found = name_images(rows, images, text, session.notes)
+    return _request(session, classes, found.rows, [file for file in files if file["sha256"] in found.hashes])
+
+
+def whole_history(session: Session, audited: BoundModel) -> Request:
+    audited.require_store()
+    classes = [audited.classes.name(index) for index in audited.forgotten_earlier]
+    files = [file for entry in audited.stored.record.get("history", []) for file in recorded_files(entry)]
+    request = _request(session, classes, audited.removed - audited.removed.in_split("test"), files)
+    if not request:
+        raise InputError(
+            "The model's record lists no removal, so there is nothing to give a verdict on. "
+            "Name what should be gone with --class, --images or --forget."
+        )
+    return request
+
+
+def _request(session: Session, classes: list[str], rows: Images, files: list[File]) -> Request:
+    present = set(session.hashes(rows))
+    return Request(classes, rows, [file for file in files if file["sha256"] not in present])

@@ -1,0 +1,98 @@
+"""`--require` passes on what was measured, and never on what DATA leaves open."""
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import unshortcut
+
+
+def reader():
+    """Right on every point of `rows`."""
+    model = nn.Linear(4, 2, bias=False)
+    model.weight.data = torch.eye(2, 4)
+    return model
+
+
+def rows(groups="0a 0b 1a 1b", seed=0, count=20):
+    """Each group is a label's digit and a site."""
+    noise = torch.Generator().manual_seed(seed)
+    return [
+        (torch.eye(4)[int(group[0])] + 0.1 * torch.randn(4, generator=noise), int(group[0]), {"site": group[1:]})
+        for group in groups.split() * count
+    ]
+
+
+def gate(condition, model=None, **data):
+    found = unshortcut.audit(model or reader(), data, attributes="site", require=condition, access="outputs")
+    assert found["goal_met"] == found["requirements"][0]["met"]
+    return found["requirements"][0]
+
+
+@pytest.mark.parametrize("condition", ["worst_group_accuracy>=60", "equalized_odds<=5", "accuracy_gap<=5"])
+@pytest.mark.parametrize(
+    ("scored", "cause"),
+    [
+        ("0a 0b 1a 1b", None),
+        ("0a 0b 1b", "of '1' has 'a'"),
+        ("0a 1a", "has 'b'"),
+        ("0a 0b", "of the class '1'"),
+        ("0unread 1unread", "--all-rows"),
+        ("0a 0b 1a 1b 0unread 1unread", "--all-rows"),
+    ],
+)
+def test_a_figure_that_a_group_leaves_open_meets_no_condition(condition, scored, cause):
+    found = gate(condition, train=rows(seed=1), test=rows(scored))
+    assert found["met"] == (cause is None) and (cause is None or cause in found["reason"])
+
+
+def test_an_empty_group_leaves_overall_accuracy_as_it_is():
+    assert gate("accuracy>=60", test=rows("0a 0b 1b"))["met"]
+
+
+def test_training_rows_pass_no_gate():
+    assert "trained on them" in gate("accuracy>=60", train=rows())["reason"]
+    assert gate("accuracy>=60", train=rows(), val=rows(seed=1))["met"]
+    assert not gate("accuracy>=60", train=rows(), test=rows())["met"]
+    assert not gate("duplicates.count==0", test=rows())["met"]
+
+
+def test_a_gate_must_hold_without_the_copies_of_training_rows():
+    wrong = [(inputs, 1 - label, site) for inputs, label, site in rows(seed=1, count=5)]
+    found = gate("accuracy>=60", train=rows(), test=rows() + wrong)
+    assert (found["value"], found["met"]) == (80, False) and "it is 0" in found["reason"]
+
+
+def test_a_data_that_is_named_test_counts_as_unseen(original, manifest, tmp_path):
+    table = pd.read_csv(manifest).query("split == 'test'").drop(columns="split")
+    table["file_name"] = [manifest.parent / name for name in table["file_name"]]
+    for name in ("test", "photos"):
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+        found = unshortcut.audit(original, tmp_path / f"{name}.csv", require="accuracy>=30", access="outputs")
+        assert found["goal_met"] == (name == "test")
+
+
+def test_a_gap_that_closed_on_one_answer_is_flagged():
+    constant = nn.Linear(4, 2)
+    constant.bias.data[0] += 1000
+    assert "same class" in gate("demographic_parity<=5", constant, test=rows())["reason"]
+
+
+def test_a_model_at_chance_is_reported_first_and_passes_nothing(tmp_path):
+    blind, data = reader(), {"train": rows(), "test": rows(seed=1)}
+    assert unshortcut.audit(blind, data)["misfit"] is None
+    blind.weight.data = blind.weight.data.roll(2, 1)
+    found = unshortcut.audit(blind, data, require="accuracy>=10")
+    assert "chance" in found["misfit"] and found["notes"][0] == found["misfit"] and not found["goal_met"]
+    assert "<h1>The model does not fit DATA" in found.page
+
+
+@pytest.mark.parametrize(
+    ("condition", "status"),
+    [("accuracy>=30", 0), ("accuracy>=99.9", 3), ("worst_group_accuracy>=0", 3), ("acuracy>=50", 2), ("accuracy", 2)],
+)
+def test_require_sets_the_status_and_an_undefined_figure_fails_it(cli, original, manifest, tmp_path, condition, status):
+    flags = ("--require", condition, "--access", "outputs", "--out", tmp_path / "out")
+    assert cli("audit", original, manifest, *flags).status == status
+    assert (tmp_path / "out").exists() == (status != 2)
