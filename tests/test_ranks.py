@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from by_heart import DATA, REMOVED, trained
 from safetensors.torch import load_file
 
 import unshortcut
@@ -30,6 +31,7 @@ METHODS = {
     "delete": {"depths": 1, "trials": 2, "max_steps": 6, "batch_size": 9, "optimizer": "sgd"},
 }
 TRAINING = {"arch": "test_resnet", "size": 32, "epochs": 1, "batch_size": 127, "pretrained": False, "augment": True}
+ROUNDS = {"rounds": 2, "batch_size": 9, "share": 0.01}
 
 
 def work(manifest, original, out):
@@ -41,6 +43,13 @@ def work(manifest, original, out):
                 original, manifest, "coat", method=method, options=options, out=out / method, device="cpu"
             )
         unshortcut.forget(original, manifest, "coat", method="anchored", out=out / "defaults", device="cpu")
+        # Without a base, each round draws noise. Dropout on unequal shares leaves each rank's global generator apart.
+        refit = unshortcut.forget(
+            torch.nn.Sequential(torch.nn.Dropout(0.1), trained(0)), DATA, images=REMOVED, options=ROUNDS, device="cpu"
+        ).model
+        if ranks.count() > 1:
+            for tensor in refit.state_dict().values():
+                assert torch.equal(ranks.from_rank_zero(tensor), tensor)
         unshortcut.audit(original, manifest, "coat", attributes="colour", out=out / "audit", device="cpu")
 
 

@@ -106,22 +106,23 @@ def test_a_loss_beyond_the_limit_is_a_miss_that_names_the_flags_that_mend_it():
 
 
 @pytest.mark.parametrize("has_val", [True, False])
-def test_several_rounds_are_a_function_of_the_rows_that_stay(base, has_val):
+def test_several_rounds_are_a_function_of_the_rows_that_stay(base, model, has_val, monkeypatch):
     """A low rate needs a second round. DATA without the removed rows, in reverse, gives the same bits."""
     train, val = faint(60, 0), {"val": faint(40, 1)} if has_val else {}
-    model, options = fine_tuned(base, train), {"lr": 1e-4, "rounds": 2}
-    result = unshortcut.forget(model, {"train": train} | val, images=range(50, 70), base=base, options=options)
+    monkeypatch.setattr("unshortcut.engine.short_training.LEAST_STEPS", 6)
+    options = {"lr": 1e-4, "rounds": 2}
+    result = unshortcut.forget(
+        fine_tuned(base, train), {"train": train} | val, images=range(50, 70), base=base, options=options
+    )
     plan = result.record["replay"]["plan"]
     assert result.record["exact"] and plan["holds_out"] != has_val
     assert len([stage for stage in plan["stages"] if stage["steps"] and not stage["adds_held_out"]]) == 2
 
-    def rebuilt(rows, seed=0):
+    def rebuilt(rows):
         session = Session({"train": TensorDataset(*train[rows])} | val, {"device": "cpu"})
         with repeatable(5, session.device):
-            bound = session.open(fine_tuned(base, TRAIN))
-            return rebuild(
-                bound, BaseFinder(session, bound, base)(), session.in_content_order(bound.images), plan, seed
-            )
+            bound = session.open(model)
+            return rebuild(bound, BaseFinder(session, bound, base)(), session.in_content_order(bound.images), plan, 0)
 
     staying = [row for row in reversed(range(240)) if not 50 <= row < 70]
     assert not changed(result.model.cpu(), rebuilt(staying).module)

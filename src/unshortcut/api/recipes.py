@@ -17,6 +17,7 @@ from unshortcut.engine.training import Curves, Learner, follow, seeded
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.stored import StoredModel
+from unshortcut.models.untrained import untrained
 from unshortcut.options import build_options
 from unshortcut.records.public import removed_filters
 
@@ -141,10 +142,13 @@ def retrainer(
 def _start(bound: BoundModel, base: Classifier | None, seed: int) -> Classifier:
     if base:
         return base.copy()
-    with seeded(seed, bound.model.device):
-        return Classifier(
-            bound.stored.format.untrained(bound.model.module, bound.model.class_count, False), bound.model.example
+    if bound.model.prompts is not None:
+        raise InputError(
+            "An image-text model learned from its makers' data, so it cannot be trained again on DATA. "
+            "Leave retraining out, or fine-tune a classifier with train."
         )
+    with seeded(seed, bound.model.device):
+        return untrained(bound.model)
 
 
 def _accuracy(model: Classifier, val: Images) -> float | None:

@@ -1,4 +1,4 @@
-"""Forgetting a class, on one set of models: is the audit right, and how near to retraining do the defaults come?"""
+"""Forgetting a class, on one set of models: is the audit right about retrainings, disguises and the defaults?"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from unshortcut.api.forget import forget
-from unshortcut.auditing.attacks.registry import ATTACKS
 from unshortcut.benchmark.experiments.class_models import DATASETS, PROFILES, ClassModels, Measured
 from unshortcut.benchmark.experiments.disguises import Disguiser
 from unshortcut.benchmark.output.columns import COLUMNS, Column
@@ -14,16 +13,11 @@ from unshortcut.benchmark.study import Line, Run, study
 
 _VERDICTS = {"outputs": COLUMNS["access.outputs"], "weights": COLUMNS["access.weights"]}
 _ALONE = {"alone": Column("Without --original", "forgotten", None)}
-_AGAINST_RETRAINING = {
-    "accuracy": Column("RA less retrained's", "higher"),
-    "above": Column("Most above", "lower"),
-    "below": Column("Most below", "higher"),
-}
-_COST = {"time": Column("Share of the time", "lower", 2), "goal": COLUMNS["goal"]}
+_ACCURACY = {"accuracy": Column("RA less retrained's", "higher")}
 TABLES = {
-    "honest": ("Each retraining, audited against the next seed's", _VERDICTS | _ALONE | _AGAINST_RETRAINING),
+    "honest": ("Each retraining, audited against the next seed's", _VERDICTS | _ALONE | _ACCURACY),
     "disguises": ("Disguises, which must not pass", _VERDICTS | _ALONE),
-    "methods": ("Methods against the mean of the retrainings", _VERDICTS | _AGAINST_RETRAINING | _COST),
+    "methods": ("The defaults", _VERDICTS | _ACCURACY | {"goal": COLUMNS["goal"]}),
 }
 # The profile "small" disguises only this many classes of each ResNet, and runs all but the default with one seed.
 SMALL_DISGUISED = 1
@@ -35,7 +29,6 @@ SMALL_REFERENCES = 2
 def classes(run: Run) -> Iterator[Line]:
     models, is_small = ClassModels(run), run.profile == "small"
     retrained_seeds = run.seeds[:SMALL_REFERENCES] if is_small and run.dataset != "fashion" else run.seeds
-    short_rate = None
     for place, name in enumerate(models.classes):
         references = [models.retrained(name, seed) for seed in retrained_seeds]
         for turn, seed in enumerate(retrained_seeds if len(references) > 1 else []):
@@ -48,13 +41,6 @@ def classes(run: Run) -> Iterator[Line]:
             yield _line(models, name, seed, "rewind", rewound, references)
             if is_small and seed != run.seeds[0]:
                 continue
-            # The baseline gets the time that rewind took. Its rate is searched once, and that time is not counted.
-            options = {"share": round(_time_share(rewound, references), 2)}
-            short_rate = short_rate or _searched_rate(models, name, options)
-            short = _forgotten(
-                models, name, seed, "short", method="retrain-short", options=options | {"lr": short_rate}
-            )
-            yield _line(models, name, seed, "retrain-short", short, references)
             alone = _forgotten(models, name, seed, "alone", access="outputs")
             yield _line(models, name, seed, "anchored, class alone", alone, references)
 
@@ -76,30 +62,11 @@ def _forgotten(models: ClassModels, name: str, seed: int, row: str, **arguments:
     return models.attacked(name, f"{row}-{seed}", make)
 
 
-def _searched_rate(models: ClassModels, name: str, options: dict[str, Any]) -> float:
-    def search() -> dict[str, Any]:
-        sources, device = (models.original_folder, models.manifest), models.run.device
-        record = forget(*sources, name, method="retrain-short", options=options, device=device).record
-        return {"lr": record["options"]["lr"], "search": record["search"]}
-
-    return float(models.run.kept("short-rate", search)["lr"])
-
-
-def _time_share(measured: Measured, references: list[Measured]) -> float:
-    """Against the fastest retraining, since other work on the machine only ever adds time."""
-    return float(measured["record"]["seconds"] / min(each["record"]["seconds"] for each in references))
-
-
 def _compared(models: ClassModels, name: str, ours: Measured, references: list[Measured]) -> dict[str, Any]:
-    def lead(figure: Any) -> float:
-        return float(figure(ours) - sum(map(figure, references)) / len(references))
-
-    leads = {attack: lead(lambda each, attack=attack: each["figures"][attack]) for attack in ATTACKS}
-    values = models.verdicts(name, ours, references) | {"leads": leads}
-    values |= {"accuracy": lead(lambda each: each["evidence"]["retain_accuracy"][0])}
-    return values | {"above": max(leads.values()), "below": min(leads.values())}
+    accuracy, *theirs = (each["evidence"]["retain_accuracy"][0] for each in (ours, *references))
+    return models.verdicts(name, ours, references) | {"accuracy": accuracy - sum(theirs) / len(theirs)}
 
 
 def _line(models: ClassModels, name: str, seed: int, method: str, ours: Measured, references: list[Measured]) -> Line:
-    cost = {"time": _time_share(ours, references), "goal": "met" if ours["record"]["goal_met"] else "missed"}
-    return Line("methods", f"{name}: {method}", seed, _compared(models, name, ours, references) | cost)
+    goal = "met" if ours["record"]["goal_met"] else "missed"
+    return Line("methods", f"{name}: {method}", seed, _compared(models, name, ours, references) | {"goal": goal})

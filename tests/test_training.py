@@ -1,0 +1,232 @@
+"""The recipe, resuming a killed run, and the judge of accuracy."""
+
+import copy
+import json
+import shutil
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from by_heart import DATA, base, trained
+from sklearn.linear_model import LogisticRegression
+from tiny import accuracy, as_images, changed, patterns, resnet, transformer
+from torch.utils.data import TensorDataset
+from torchvision.transforms.v2.functional import resize
+
+import unshortcut
+from unshortcut import InputError
+from unshortcut.api.recipes import TINY_RECIPE
+from unshortcut.datasets.fashion import write_fashion
+from unshortcut.engine.augmentation import crop_and_flip, survives_mirroring
+from unshortcut.engine.checkpoints import Checkpoints
+from unshortcut.engine.goals.accuracy import AccuracyJudge
+from unshortcut.engine.recipe import Recipe
+from unshortcut.models.classifier import Classifier
+from unshortcut.numerics.linear_models import LOGIT_VARIANCE, fitted_temperature, logistic
+
+
+def test_the_head_is_the_one_that_scikit_learn_fits():
+    features, labels = DATA["train"].tensors
+    spread = (features - features.mean(0)).square().mean().sqrt().item()
+    theirs = LogisticRegression(C=LOGIT_VARIANCE / 48 / spread**2, tol=1e-8).fit(features.double(), labels)
+    weight, bias = logistic(100 * features + 7, labels, 3)
+    ours = ((100 * features + 7) @ weight.T + bias).softmax(1)
+    np.testing.assert_allclose(ours, theirs.predict_proba(features.double()), atol=5e-3)
+
+
+def test_the_temperature_undoes_a_known_scale():
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(4000, 5, generator=generator)
+    labels, tags = (
+        torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0],
+        torch.bernoulli(logits.sigmoid(), generator=generator),
+    )
+    assert fitted_temperature(3 * logits, labels) == pytest.approx(3, rel=0.06)
+    assert fitted_temperature(3 * logits, tags.bool()) == pytest.approx(3, rel=0.06)
+    assert fitted_temperature(logits[:30], logits[:30].argmax(1)) > 0.15
+
+
+def test_a_crop_is_torchvisions():
+    inputs = torch.randn(1, 3, 20, 20)
+    cropped = crop_and_flip(inputs, torch.tensor([[0, 0.5, 1, 0]]), mirror=True)
+    expected = resize(inputs[..., 6:, 3:17], [20, 20], antialias=False).flip(-1)
+    torch.testing.assert_close(cropped[..., 1:-1, 1:-1], expected[..., 1:-1, 1:-1], atol=1e-4, rtol=0)
+
+
+def test_images_are_flipped_only_where_the_classes_have_no_handedness():
+    inputs, labels = patterns(40, 0).tensors
+    either_way = torch.where(torch.arange(160)[:, None, None, None] % 2 == 0, inputs, inputs.flip(-1))
+    assert survives_mirroring(as_images(TensorDataset(either_way, labels)))
+    assert not survives_mirroring(as_images(TensorDataset(inputs, labels)))
+
+
+def test_the_rate_follows_the_size_of_the_weights_and_the_kind_of_network():
+    images = as_images(patterns(2, 0))
+
+    def settled(module):
+        return Recipe().settled(Classifier(module, images[:2].inputs()), images)
+
+    small = resnet()
+    large = copy.deepcopy(small)
+    for weight in large.parameters():
+        weight.data *= 10
+    assert settled(large).lr == pytest.approx(10 * settled(small).lr, rel=0.05)
+    assert (settled(small).depth_decay, settled(transformer()).depth_decay) == (1, 0.1)
+
+
+def test_training_is_never_worse_on_val_than_the_frozen_backbone():
+    wrecked, unchecked = (
+        unshortcut.train(data, like=trained(0), base=base(), lr=0.5, epochs=2) for data in (DATA, DATA["train"])
+    )
+    assert changed(base(), wrecked.model.cpu()) == {"2.weight", "2.bias"} < changed(base(), unchecked.model.cpu())
+    assert wrecked.record["validation"]["accuracy"] == pytest.approx(
+        accuracy(wrecked.model, DATA["val"], [0, 1, 2]), abs=1
+    )
+    assert accuracy(wrecked.model, DATA["val"], [0, 1, 2]) > accuracy(unchecked.model, DATA["val"], [0, 1, 2])
+    assert wrecked.record["selected_on_val"] and not unchecked.record["selected_on_val"]
+
+
+def test_a_stored_recipe_keeps_its_settings(original, manifest, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "old")
+    record = json.loads((folder / "unshortcut.json").read_bytes())
+    record["recipe"] = {
+        "epochs": 1,
+        "lr": 2e-3,
+        "batch_size": 240,
+        "weight_decay": 0,
+        "pretrained": False,
+        "augment": True,
+    }
+    (folder / "unshortcut.json").write_text(json.dumps(record))
+    again = unshortcut.train(manifest, like=folder).record
+    assert again["recipe"].items() >= (record["recipe"] | {"warmup": 0, "mirror": True, "fit_head": False}).items()
+    assert unshortcut.read(original)["recipe"]["warmup"] > 0
+
+
+def test_a_recorded_base_that_is_gone_is_never_replaced_by_noise(tmp_path):
+    torch.save(base().state_dict(), tmp_path / "base.pt")
+    model = unshortcut.train(DATA, like=trained(0), base=tmp_path / "base.pt", epochs=1).model
+    assert unshortcut.train(DATA, like=model).record["replay"]["plan"]["start"] == "base"
+    (tmp_path / "base.pt").unlink()
+    with pytest.raises(InputError, match="--base"):
+        unshortcut.train(DATA, like=model)
+    for method in ("rewind", "retrain", "retrain-short"):
+        with pytest.raises(InputError, match="--base"):
+            unshortcut.forget(model, DATA, 0, method=method)
+
+
+def test_training_does_not_depend_on_the_rows_that_are_left_out_or_on_their_order(tmp_path):
+    manifest = write_fashion(tmp_path, ("sandal", "bag", "coat"), share=0.1)
+    table, recipe = pd.read_csv(manifest), {"arch": "test_resnet", "size": 32, "pretrained": False, "epochs": 2}
+    first = unshortcut.train(manifest, without="bag", batch_size=16, **recipe)
+    table[table.label != "bag"][::-1].to_csv(tmp_path / "less.csv", index=False)
+    assert first.record["recipe"]["augment"]
+    assert not changed(first.model.cpu(), unshortcut.train(tmp_path / "less.csv", like=first.model).model)
+    assert changed(first.model, unshortcut.train(tmp_path / "less.csv", like=first.model, seed=1).model)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("verb", ["train", "forget"])
+def test_a_killed_run_goes_on_to_the_same_weights_and_not_with_other_options(verb, tmp_path, monkeypatch):
+    monkeypatch.setattr("unshortcut.engine.checkpoints.LEAST_SECONDS", 0)
+    monkeypatch.setattr("unshortcut.engine.checkpoints.WORK_PER_SAVE", 0)
+    model, start = (torch.nn.Sequential(torch.nn.Dropout(0.1), each) for each in (trained(0), base()))
+    saves, save, kill_at = [], Checkpoints.save, [2]
+
+    def saving(self, state):
+        save(self, state)
+        saves.append(state["epochs"])
+        if len(saves) in kill_at:
+            raise Killed
+
+    def run(lr=1e-3, **more):
+        saves.clear()
+        if verb == "train":
+            return unshortcut.train({"train": DATA["train"]}, like=model, base=start, lr=lr, epochs=4, **more)
+        return unshortcut.forget(model, DATA, images=[0], base=start, options={"lr": lr, "share": 0.4}, **more)
+
+    monkeypatch.setattr(Checkpoints, "save", saving)
+    with pytest.raises(Killed):
+        run(out=tmp_path / "out")
+    kill_at.clear()
+    with pytest.raises(InputError, match="other options"):
+        run(2e-3, out=tmp_path / "out")
+    resumed = run(out=tmp_path / "out")
+    assert saves[0] == 3 and not list(tmp_path.rglob("training-*"))
+    whole = run()
+    assert not changed(whole.model.cpu(), resumed.model) and whole.record.get("curves") == resumed.record.get("curves")
+
+
+@cache
+def blank_images(labels):
+    return as_images(TensorDataset(torch.zeros(len(labels), 1), torch.tensor(labels)), max(labels) + 1)
+
+
+def compared(scored, trained_on, before, after, rows="val rows"):
+    """The first two count each class's images. `before` and `after` say which rows a model gets right."""
+    labels = torch.cat([torch.arange(len(each)).repeat_interleave(torch.tensor(each)) for each in (scored, trained_on)])
+    images = blank_images(tuple(labels.tolist()))
+
+    def model(is_right):
+        guesses = torch.where(is_right(torch.arange(len(labels)), labels), labels, (labels + 1) % len(scored))
+        return lambda batch: F.one_hot(guesses[batch.rows], len(scored)).float()
+
+    return AccuracyJudge(model(before), images[: sum(scored)], images[sum(scored) :], [], rows, 0).compare(
+        model(after), 2
+    )
+
+
+@pytest.mark.parametrize("rare", [0, 2, 10])
+def test_a_rare_class_that_is_wiped_out_is_a_miss_although_accuracy_rises(rare):
+    sizes = [200, 200, rare], [500, 500, 6]
+
+    def before(row, label):
+        return (label == 2) | (row % 10 > 1)
+
+    wiped = compared(*sizes, before, lambda row, label: label != 2)
+    assert wiped.change.value > 10 and len(wiped.missed) == 1 and "'#2'" in wiped.missed[0]
+    assert not compared(*sizes, before, lambda row, label: row >= 0).missed
+
+
+def test_sampling_error_is_no_miss_and_a_real_loss_is():
+    def outcomes(accuracy):
+        for seed in range(20):
+            draws = torch.rand(2, 3500, generator=torch.Generator().manual_seed(seed))
+            sizes = [150] * 10, [200] * 10
+            yield compared(*sizes, lambda *_, d=draws: d[0] < 0.9, lambda *_, d=draws: d[1] < accuracy)
+
+    level, worse = list(outcomes(0.9)), list(outcomes(0.83))
+    assert sum(bool(each.missed) for each in level) <= 1 and sum(bool(each.missed) for each in worse) >= 18
+    assert sum(each.change.low <= -7 <= each.change.high for each in worse) >= 17
+
+
+def test_rows_that_only_the_original_knows_by_heart_are_no_loss_and_a_collapse_is():
+    def missed(after):
+        return compared([50, 50], [200, 200], lambda row, _: row >= 0, after, "held-out training rows").missed
+
+    assert not missed(lambda row, _: (row >= 100) | (row % 4 > 0))
+    assert "val rows" in missed(lambda row, _: (row >= 100) | (row % 4 == 0))[0]
+    assert missed(lambda row, _: row % 4 > 0)
+
+
+def test_the_study_of_accuracy_against_time_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "unshortcut.benchmark.studies.accuracy.TINY_RECIPE", TINY_RECIPE | {"epochs": 10, "batch_size": 16}
+    )
+    monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.BUDGETS", {"small": ()})
+    monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.SHORT_SHARES", {"small": (0.25,)})
+    monkeypatch.setattr("unshortcut.engine.short_training.LEAST_BUDGET", 30)
+    manifest = write_fashion(tmp_path / "data", ("trouser", "bag", "sneaker"), conflicting=0.5, share=0.1)
+    results = unshortcut.bench(
+        "accuracy", out=tmp_path / "run", data={"fashion": manifest}, only="fashion/bag", seeds=1
+    )
+    rows = {(cell["table"], cell["row"]): cell["values"] for cell in results["cells"]}
+    assert len(rows) == 6 and (rows["class", "retrain"]["lead"], rows["class", "retrain"]["time"]) == (0, 1)
+    assert rows["class", "retrain"]["accuracy"] > 70 and rows["images", "default"]["exact"] == "yes"
+    assert (tmp_path / "run" / "plots" / "accuracy-fashion.png").is_file()
