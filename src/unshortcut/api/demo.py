@@ -14,6 +14,7 @@ from unshortcut.models.hardware import choose_device
 from unshortcut.models.loading import PathLike
 from unshortcut.outputs import OutputFolder
 from unshortcut.progress import log
+from unshortcut.views import View
 
 CLASSES = ("t-shirt", "coat", "sandal", "sneaker", "bag", "ankle boot")
 FORGOTTEN = "sandal"
@@ -28,7 +29,7 @@ def demo(
     seed: int = 0,
     device: str | torch.device | None = None,
     overwrite: bool = False,
-) -> dict[str, Any]:
+) -> View:
     """On Fashion-MNIST: find and remove a watermark, then forget a class and audit that.
 
     Returns that audit, with the first part's findings and worst groups under `shortcut`.
@@ -52,13 +53,17 @@ def demo(
         log.info("4/7 Training another network, on six classes.")
         train(data, out="original", **RECIPE, **common)
         log.info("5/7 Forgetting the class %r.", FORGOTTEN)
-        forget("original", data, FORGOTTEN, out="forgotten", **common)
+        forgotten = forget("original", data, FORGOTTEN, out="forgotten", **common)
         log.info("6/7 Retraining without it, as the reference.")
         train(
             data, out="retrained", like="original", without=FORGOTTEN, seed=(seed + 1) % 2**32, device=common["device"]
         )
         log.info("7/7 Auditing.")
-        references: dict[str, Any] = {"original": "original", "retrained": "retrained"}
+        references: dict[str, Any] = {
+            "original": "original",
+            "retrained": "retrained",
+            "replay": forgotten.record["exact"],
+        }
         result = audit("forgotten", data, FORGOTTEN, attributes="colour", out="audit", **references, **common)
         for file in Path("audit").iterdir():
             file.rename(file.name)

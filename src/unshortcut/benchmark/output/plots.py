@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.folder import Folder, file_name, write_whole
 from unshortcut.benchmark.output import paper_plots
+from unshortcut.benchmark.output.accuracy_plot import accuracy_against_time
 from unshortcut.benchmark.output.text import by_dataset, one_line
 from unshortcut.benchmark.suite import ORIGINAL, SWEEP
 
@@ -45,6 +46,8 @@ def write_plots(results: dict[str, Any], run: Folder, out: Path) -> list[Path]:
 
 def _plots(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure | None]]:
     suite = results["options"]["suite"]
+    if results["suite"] == "accuracy" and "datasets" not in suite:
+        yield from ((f"accuracy-{file_name(name)}", accuracy_against_time(results, name)) for name in results["data"])
     # A study has no grid of methods to plot.
     if "datasets" not in suite:
         return
