@@ -34,6 +34,7 @@ class Reading:
 
     early: Tensor
     features: Tensor
+    logits: Tensor
     labels: Tensor
     # One column for each class.
     truth: Tensor
@@ -56,7 +57,12 @@ def knowledge_of(
         return None
     taps = Taps(base)
     seen = _read(taps, kept + removed)
-    if any(_predicts_labels(head, own_head, seen) for head in heads):
+    if own_head is None:
+        # A model that ends otherwise, as in prototypes, takes its ending from the base too.
+        predicts = _is_mostly_right(seen.logits, seen.truth)
+    else:
+        predicts = any(_predicts_labels(head, own_head, seen) for head in heads)
+    if predicts:
         return "its own head predicts DATA's labels, as that of an earlier checkpoint of the model would"
     if len(unseen) < 2 * FOLDS:
         return None
@@ -78,21 +84,21 @@ def knowledge_of(
 
 
 def _read(taps: Taps, images: Images) -> Reading:
-    depths = ("early", "features")
+    depths = ("early", "features", "logits")
     widths = [taps(taps.model.example)[depth].shape[1] for depth in depths]
 
     def compute(chunk: Images) -> Tensor:
         read = taps(chunk.inputs())
         return torch.cat([read[depth] for depth in depths], dim=1)
 
-    early, features = map_images(images, compute, "Checking the base").double().split(widths, dim=1)
+    early, features, logits = map_images(images, compute, "Checking the base").double().split(widths, dim=1)
     truth = images.truth if images.task.is_multi_label else F.one_hot(images.labels, taps.model.class_count)
-    return Reading(early, features, images.labels, truth.double())
+    return Reading(early, features, logits, images.labels, truth.double())
 
 
-def _predicts_labels(head: Tensor, own_head: Tensor | None, seen: Reading) -> bool:
+def _predicts_labels(head: Tensor, own_head: Tensor, seen: Reading) -> bool:
     """A head that was never trained is no sign, even where the model's descends from it."""
-    if own_head is None or head.shape[1] != own_head.shape[1]:
+    if head.shape[1] != own_head.shape[1]:
         return False
     shared = min(len(head), len(own_head))
     descends = is_related(head[:shared], own_head[:shared])
@@ -107,10 +113,15 @@ def _predicts_labels(head: Tensor, own_head: Tensor | None, seen: Reading) -> bo
     score = float(terms.sum() / terms.norm().clamp_min(1e-300))
     if descends and score > SIGNIFICANT:
         return True
+    return score > SIGNIFICANT - 1 and _is_mostly_right(features @ head.T, truth)
+
+
+def _is_mostly_right(logits: Tensor, truth: Tensor) -> bool:
+    """Whether the mean recall is nearer to perfect than to chance."""
     present = truth.any(0)
-    picked = (features @ head.T).masked_fill(~present, -torch.inf).argmax(1)
-    recalls = (F.one_hot(picked, len(head)) * truth).sum(0)[present] / truth.sum(0)[present]
-    return score > SIGNIFICANT - 1 and float(recalls.mean()) > (1 + 1 / max(int(present.sum()), 1)) / 2
+    picked = F.one_hot(logits.masked_fill(~present, -torch.inf).argmax(1), len(present))
+    recalls = (picked * truth).sum(0)[present] / truth.sum(0)[present]
+    return float(recalls.mean()) > (1 + 1 / max(len(recalls), 1)) / 2
 
 
 def _margins(depth: str, seen: Reading, unseen: Reading, generator: torch.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -123,8 +123,9 @@ class Classifier:
 
     @property
     def output_layers(self) -> list[nn.Linear | nn.Conv2d]:
-        """The head's layers, or else the last weight layer."""
-        return [layer for layer in self._feature_layers if isinstance(layer, WEIGHT_LAYERS)]
+        """The head's layers, or else the last weight layer if that has one output for each class."""
+        layers = (layer for layer in self._feature_layers if isinstance(layer, WEIGHT_LAYERS))
+        return [layer for layer in layers if len(layer.weight) == self.output_count]
 
     def laid_out(self, maps: Tensor) -> Tensor:
         return maps.contiguous(memory_format=self._layout) if maps.ndim == 4 else maps
