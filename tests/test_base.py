@@ -229,6 +229,22 @@ def test_an_earlier_checkpoint_is_doubted_with_or_without_its_head(removed, clas
         assert "membership AUC" in doubt(model, disguised, data, removed, classes)
 
 
+def test_a_model_that_ends_in_prototypes_has_its_base_checked_by_its_answers():
+    class Prototypes(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.centres = nn.Parameter(layer.weight.detach().clone())
+
+        def forward(self, features):
+            return features @ self.centres.T
+
+    data = {"train": points(300)}
+    for seen, is_doubted in ((data["train"], True), (points(300, 0), False)):
+        network = fitted(seen)
+        base = nn.Sequential(*network[:-1], Prototypes(network[-1]))
+        assert bool(doubt(fitted(data["train"], base, 10), base, data)) == is_doubted
+
+
 @pytest.mark.parametrize("signal", [0.7, 4])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_base_that_learned_from_other_data_passes_even_if_its_random_head_was_kept(seed, signal):

@@ -53,6 +53,18 @@ def test_a_timm_folder_and_a_modules_file_keep_their_marks(tmp_path):
         assert load(each / "model.safetensors", arch="test_resnet").mark == MARK
 
 
+def test_a_module_that_its_library_loaded_has_its_folders_mark_until_its_head_changes(tmp_path):
+    save_timm(tmp_path / "timm", 4)
+    folders = [
+        saved(load(each), tmp_path / f"marked-{each.name}", MARK)
+        for each in (tmp_path / "timm", save_vit(tmp_path / "vit"))
+    ]
+    for module in (timm.create_model(f"local-dir:{folders[0]}", pretrained=True), open_vit(folders[1])):
+        assert load(module).mark == MARK
+        list(module.parameters())[-2].data += 1
+        assert load(module).mark is None
+
+
 def test_a_transformers_folder_keeps_its_mark_also_under_an_adapter(tmp_path):
     import peft
 

@@ -9,6 +9,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.engine.base_check import knowledge_of
 from unshortcut.errors import InputError
 from unshortcut.models import computed
+from unshortcut.models.bases.published import is_published
 from unshortcut.models.bases.search import NO_BASE, Base, Search, is_from_scratch, likely_bases, stated_bases
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.fresh import not_redrawn
@@ -17,6 +18,7 @@ from unshortcut.models.pruning import is_pruned
 
 BASE_FOUND = caveat("base-found")
 BASE_NOT_FOUND = caveat("base-not-found")
+BASE_HALF_CHECKED = caveat("base-half-checked")
 
 _FIX = "Name the weights that MODEL was fine-tuned from with --base, or pass --base none if it began from random ones."
 
@@ -89,6 +91,9 @@ class BaseFinder:
             removed += images.in_split("train").of_classes(classes) - removed
             rest = images - removed - self._bound.removed
             unseen = rest.in_split("val") if len(rest.in_split("val")) else rest.in_split("test")
+            if not len(unseen) and not is_published(self.name or ""):
+                text = "DATA has no val rows, so the base was checked by its head alone, and not by its features."
+                self._session.notes.add(BASE_HALF_CHECKED, text)
             heads = self._base.descent.spare_matrices
             sign = knowledge_of(base, heads, self._head, rest.in_split("train"), removed, unseen)
             self._doubts[key] = sign and (

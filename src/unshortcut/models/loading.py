@@ -9,18 +9,20 @@ from typing import Any, cast
 
 import torch
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from torch import nn
 
 from unshortcut import records
 from unshortcut.caveats import Notes, caveat
 from unshortcut.errors import InputError, first_line
+from unshortcut.models.carried import carried_by
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.computed import deep_copy
 from unshortcut.models.formats.alterations import first_convolution
 from unshortcut.models.formats.bare_files import from_checkpoint, from_onnx
 from unshortcut.models.formats.checkpoint import CheckpointFormat
 from unshortcut.models.formats.peft import ADAPTER_FILE, load_adapter, merged
-from unshortcut.models.formats.tag import tag_in
+from unshortcut.models.formats.tag import Tag, tag_in, tag_of_loaded
 from unshortcut.models.formats.timm import TimmFormat, imagenet_names, load_timm, stated_names
 from unshortcut.models.formats.transformers import TransformersFormat, load_transformers, names_in
 from unshortcut.models.formats.zero_shot import is_zero_shot, load_zero_shot
@@ -107,7 +109,10 @@ def _from_hub(source: str, hints: ModelHints, notes: Notes) -> StoredModel:
             causes.append(first_line(error))
     if folder is None:
         raise InputError(f"MODEL {source} does not exist here, and the Hugging Face hub did not serve it: {causes[0]}.")
-    return _from_config(folder, name, f"hf-hub:{name}", {}, hints, notes)
+    record_file = None
+    with suppress(OSError, HfHubHTTPError, EntryNotFoundError):
+        record_file = hf_hub_download(name, records.RECORD_FILE)
+    return _from_config(folder, name, f"hf-hub:{name}", records.read(record_file) if record_file else {}, hints, notes)
 
 
 def _from_config(
@@ -165,7 +170,12 @@ def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredMo
             f"The model is changed only as a copy, and copy.deepcopy failed: {first_line(error)}. "
             "Remove the activations, files or locks that it keeps as attributes."
         ) from error
-    return StoredModel(merged(module, notes), Format(), None if names in ([], ["LABEL_0"]) else names, preprocessing)
+    stored = StoredModel(merged(module, notes), Format(), None if names in ([], ["LABEL_0"]) else names, preprocessing)
+    # timm and transformers remember the folder that they loaded, and so what was removed need not be lost.
+    folder = Path(getattr(module, "name_or_path", None) or settings.get("file") or os.devnull)
+    if folder.is_dir() and not carried_by(module) and (tag := tag_of_loaded(stored.module, folder)) != Tag():
+        return replace(stored, record=dict(tag.record or {}), mark=tag.mark, address=str(folder))
+    return stored
 
 
 def _tell_format(stored: StoredModel, is_renamed: bool) -> None:

@@ -127,8 +127,12 @@ def _renamed(theirs: Weights, ours: Weights) -> Weights:
     def moved(old: str, new: str) -> Weights:
         return {new + key.removeprefix(old) if key.startswith(old) else f"?.{key}": theirs[key] for key in theirs}
 
-    options = (moved(*pair) for pair in product(prefixes(theirs), prefixes(ours)))
-    return max(options, key=lambda each: sum(key in ours and ours[key].shape == each[key].shape for key in each))
+    def shared(weights: Weights) -> int:
+        return sum(key in ours and ours[key].shape == value.shape for key, value in weights.items())
+
+    best = max((moved(*pair) for pair in product(prefixes(theirs), prefixes(ours))), key=shared)
+    # A few names may agree by chance.
+    return best if 2 * shared(best) >= len(ours) else theirs
 
 
 def _layer_ancestors(layer: Weights, base: Weights) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from unshortcut.errors import InputError
 
@@ -68,6 +69,15 @@ def tag_in(folder: Path) -> Tag:
         if tag != Tag():
             return tag
     return Tag()
+
+
+def tag_of_loaded(module: nn.Module, folder: Path) -> Tag:
+    """That of the folder which a module was loaded from, as long as it still has that folder's head."""
+    heads = [part.weight.detach().cpu().float() for part in module.modules() if isinstance(part, nn.Linear)]
+    if not heads or (tag := tag_in(folder)) == Tag():
+        return Tag()
+    stored = (tensor for file in _weight_files(folder) for tensor in load_file(file).values())
+    return tag if any(heads[-1].equal(tensor.float()) for tensor in stored) else Tag()
 
 
 def tag_files(folder: Path, tag: Tag) -> None:
