@@ -20,6 +20,9 @@ from torch.utils.data import TensorDataset
 from unshortcut import InputError
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.session import Session
+from unshortcut.caveats import Notes
+from unshortcut.models.bases.search import with_published_weights
+from unshortcut.models.loading import ModelHints, load_model
 
 DATA = patterns(2, 0)
 
@@ -157,6 +160,15 @@ def test_torchvisions_weights_are_found_by_comparing_them(form, tmp_path):
             finder(source, f"{arch}.DEFAULT", arch=arch)
         with pytest.raises(InputError, match=r"Nearest: .*IMAGENET1K_V"):
             finder(source, f"{arch}.V1", arch=arch)
+
+
+def test_a_model_from_random_weights_can_be_given_the_published_ones():
+    model, base = (torchvision.models.squeezenet1_1(num_classes=count) for count in (4, 7))
+    stored = load_model(model, ModelHints(), Notes())
+    with pytest.raises(InputError, match="not in torch's cache"):
+        with_published_weights(stored, [])
+    in_torch_cache(torchvision.models.SqueezeNet1_1_Weights.DEFAULT, base)
+    assert not differing(with_published_weights(stored, []).features, base.features)
 
 
 def test_the_other_librarys_weights_are_found_too():

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from unshortcut.errors import InputError
 from unshortcut.models.bases import published
@@ -78,6 +78,20 @@ class Search:
             self.failures[name or "given"] = str(error).rstrip(".")
             return None
         return Base(name, descent)
+
+
+def with_published_weights(stored: StoredModel, head: Collection[nn.Module]) -> nn.Module:
+    """The architecture with its library's default weights, for a model that itself began from random ones."""
+    name = next(iter(published.candidates(stored)), None)
+    if name is None:
+        raise InputError("No pretrained weights are known for the model's architecture. Leave out --pretrained.")
+    try:
+        descent = trace_descent(stored.module, head, published.fetch(name, stored))
+    except InputError as error:
+        raise InputError(f"The weights {name} cannot be used: {error}. Check the network.") from error
+    if 2 * sum(map(Tensor.numel, descent.inherited.values())) < sum(map(Tensor.numel, stored.module.parameters())):
+        raise InputError(f"The weights {name} do not fit the model's layers. Leave out --pretrained.")
+    return descent.fill(stored.module)
 
 
 def name_of(source: ModelSource) -> str | None:
