@@ -65,6 +65,16 @@ class BaseFinder:
         """Why a base that the model names cannot be had. Training must then not start from random weights."""
         return None if self._base else self._problem
 
+    @property
+    def fresh(self) -> list[str]:
+        """The names of the parameters that the base does not supply, such as the head's. There are none without a base."""
+        names = [name for name, _ in self._bound.model.module.named_parameters()]
+        return (
+            [name for name in names if computed.plain_key(name) not in self._base.descent.inherited]
+            if self._base
+            else []
+        )
+
     @cached_property
     def carried(self) -> list[str]:
         """The model's tensors that may come from its data, and that even a fresh copy keeps."""

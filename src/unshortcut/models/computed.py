@@ -4,6 +4,7 @@ Writing to such a `layer.weight` changes a temporary, so edits go through `write
 """
 
 import copy
+import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -81,6 +82,11 @@ def reset(layer: Any) -> None:
         layer.reset_parameters()
     for name, value in drawn.items():
         write(layer, value, name)
+
+
+def plain_key(key: str) -> str:
+    """The key in `plain_state` that a parameter goes into."""
+    return re.sub(r"(?:parametrizations\.)?(weight|bias)(?:_orig|_g|_v|\.original\d?)$", r"\1", key)
 
 
 def plain_state(module: nn.Module) -> dict[str, Tensor]:
