@@ -1,5 +1,7 @@
 """The manual's `sh` and `python` examples run, inside the folder that the demo writes."""
 
+import doctest
+import inspect
 import json
 import os
 import re
@@ -9,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from photos import COLOURS, write_photos
 
 import unshortcut
 from unshortcut.algorithms.registry import METHODS
@@ -19,7 +22,9 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
 def examples(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    """A block under a comment that names a file is saved as that file, and any other is run."""
+    pattern = r"^(?:<!-- file: (\S+) -->\n)?```(sh|python)\n(.*?)^```"
+    return re.findall(pattern, page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +57,10 @@ def test_examples_run(page, demo, monkeypatch):
     monkeypatch.chdir(demo)
     registered = set(METHODS)
     try:
-        for language, code in examples(page):
+        for file, language, code in examples(page):
+            if file:
+                Path(file).write_text(code, encoding="utf-8")
+                continue
             if language == "python":
                 exec(compile(code, page.name, "exec"), {"__name__": __name__})
                 continue
@@ -64,6 +72,29 @@ def test_examples_run(page, demo, monkeypatch):
     finally:
         for name in set(METHODS) - registered:
             del METHODS[name]
+
+
+def test_the_example_for_the_transformers_trainer_replays(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    rows, script = write_photos(tmp_path / "data", 4), {}
+    exec(next(code for file, _, code in examples(ROOT / "docs/api.md") if file == "my_transformer.py"), script)
+    script |= {"BASE": tmp_path / "base", "CLASSES": list(COLOURS)}
+    config = transformers.ResNetConfig(hidden_sizes=[8], depths=[1], embedding_size=8)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "base")
+    for folder in ("base", "model"):
+        transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / folder)
+    script["train"](rows.assign(target=[0, 1, 2] * 4), 0).save_pretrained(tmp_path / "model")
+    request = {"images": [rows.file_name[0]], "trainer": script["train"], "receipt": tmp_path / "receipt"}
+    assert unshortcut.forget(tmp_path / "model", rows, **request).receipt["replay"]["matches"] is True
+
+
+@pytest.mark.parametrize("verb", ["train", "discover", "debias", "forget", "audit", "read"])
+def test_a_verbs_docstring_explains_every_argument_and_its_example_runs(verb, original, manifest, tmp_path):
+    function = getattr(unshortcut, verb)
+    assert [name for name in inspect.signature(function).parameters if f"{name}:" not in function.__doc__] == []
+    names = {"unshortcut": unshortcut, "model": original, "data": manifest, "out": tmp_path / "out"}
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, verb, None, 0)
+    assert example.examples and not doctest.DocTestRunner().run(example).failed
 
 
 def test_every_method_and_attack_is_documented():

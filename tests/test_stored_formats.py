@@ -5,6 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from photos import TINY, everything_in, in_the_sums, write_photos
+from safetensors.torch import load_file, save_file
+from torch.utils.data import TensorDataset
 
 import unshortcut
 
@@ -21,6 +25,49 @@ def leaves(content, path=()):
 @pytest.mark.parametrize("file", sorted(STORED.glob("*/*.json")), ids=lambda file: f"{file.parent.name}/{file.name}")
 def test_a_stored_file_opens_whole(file):
     assert leaves(json.loads(file.read_bytes())).items() <= leaves(unshortcut.read(file)).items()
+
+
+def keys(content):
+    """Every path of keys, with the positions in lists left out."""
+    paths = [tuple(part for part in path if isinstance(part, str)) for path in leaves(content)]
+    return {path[:length] for path in paths for length in range(1, len(path) + 1)}
+
+
+def test_todays_audit_and_record_have_every_key_of_the_stored_ones(original, retrained, manifest):
+    models = {"original": original, "retrained": retrained}
+    result = unshortcut.forget(original, manifest, "coat", method="mask-logit")
+    audit = unshortcut.audit(result.model, manifest, "coat", attributes="colour", **models)
+    assert keys(json.loads((STORED / "1/audit.json").read_bytes())) - keys(audit) == set()
+    assert json.loads((STORED / "1/unshortcut.json").read_bytes()).keys() - result.record.keys() == set()
+
+
+def test_a_pickle_with_its_history_and_sums_inside_opens_and_the_next_one_has_neither(tmp_path):
+    numbers, labels = torch.arange(48), torch.arange(48) % 3
+    data = TensorDataset(numbers[:, None] * torch.tensor([3, 5, 7, 11]) % 47 / 32 + 4 * torch.eye(4)[labels], labels)
+    stored = torch.load(STORED / "0.1/removable.pt", weights_only=False)
+    result = unshortcut.forget(stored, data, images=[6, 7])
+    assert result.record["exact"] and result.record["details"] == {"subtracted": 2, "remaining": 40}
+    removed = result.record["history"][0]["images"]
+    torch.save(result.model, tmp_path / "next.pt")
+    assert len(removed) == 6 and removed[0].encode() in everything_in(STORED / "0.1/removable.pt")
+    assert removed[0].encode() not in everything_in(tmp_path) and b"_unshortcut_ledger" not in everything_in(tmp_path)
+
+
+def test_a_folder_with_its_history_and_sums_inside_opens_and_the_next_one_is_split(tmp_path):
+    rows, old = write_photos(tmp_path / "data"), tmp_path / "old"
+    recipe = unshortcut.train(rows[9:], removable=True, out=old, **TINY).record["recipe"]
+    save_file(load_file(old / "model.safetensors"), old / "model.safetensors")
+    shutil.move(f"{old}.private/removable.sums", old)
+    shutil.rmtree(f"{old}.private")
+    record = json.loads((STORED / "0.1/unshortcut.json").read_bytes())
+    record["recipe"]["backbone"] = recipe["backbone"]
+    (old / "unshortcut.json").write_text(json.dumps(record))
+    Path(rows.file_name[0]).unlink()
+    rows = rows.drop(columns="owner")
+    assert unshortcut.train(rows, like=old).record["trained_rows"] == 27
+    result = unshortcut.forget(old, rows, images=[rows.file_name[9]], out=tmp_path / "new")
+    assert result.record["exact"] and result.record["history"][0]["filters"] == ["owner=acme"]
+    assert in_the_sums(result.out, rows.file_name[1:]) == 26 and b"acme" not in everything_in(result.out)
 
 
 def test_a_stored_record_gains_the_keys_that_it_implies():

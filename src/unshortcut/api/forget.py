@@ -68,8 +68,8 @@ def forget(
 
     Example:
         >>> result = unshortcut.forget(model, data, "coat", out=out)
-        >>> result.record["forgotten_classes"], result.record["exact"]
-        (['coat'], True)
+        >>> result.record["forgotten_classes"], result.record["access"]
+        (['coat'], 'weights')
     """
     by_image = _is_by_image(as_names(classes), images, forget, drop_output)
     limits = _limits(max_loss, budget)
@@ -90,14 +90,14 @@ def forget(
         session.reserve_store()
     with repeatable(session.seed, session.device):
         bound = session.open(model)
-        session.listing.verify()
         if code:
             named = user_method(code, bound)
         elif session.trainer and method in (None, BY_TRAINER):
             named = trainer_method(session.trainer, bound)
         means = Means(named, options, BaseFinder(session, bound, base), ledger_of(session, bound), limits)
         if not means.subtracts:
-            # A subtraction checks each image's features against the ledger, which shows more.
+            # A subtraction opens only the removed images, and checks their features against the ledger.
+            session.listing.verify()
             require_fit(session, bound)
             means = replace(means, ledger=None)
         if by_image:

@@ -56,7 +56,7 @@ def _learned(session: Session, bound: BoundModel, named: Images, retain: Images)
     """The named rows that may have shaped the model. A val row may, unless the record rules it out."""
     record = bound.stored.record
     learned = named if record.get("fitted_on_val") or not len(named.in_split("train")) else named.in_split("train")
-    is_same_data = record.get("hashes", {}).get("data") == session.listing.verify()
+    is_same_data = record.get("hashes", {}).get("data") == session.listing.digest
     if is_same_data and not (len(named.in_split("train")) or record["fitted_on_val"] or record["selected_on_val"]):
         raise InputError("Those images are all val rows, which the model never learned from. Name training images.")
     if len(retain) == 1:

@@ -1,5 +1,6 @@
 """The one record of what was removed from a model: reading it, honouring it and adding to it."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -100,7 +101,7 @@ def deleted_rows(record: Record, listing: Listing) -> np.ndarray:
     table, entries = listing.table, record.get("history", [])
     if listing.fetch_item or not (entries or removed_filters(record)):
         return np.zeros(len(table), dtype=bool)
-    missing = np.array([not Path(name).exists() for name in table["file_name"]])
+    missing = np.array([not os.path.exists(name) for name in table["file_name"]])  # noqa: PTH110
     # By the last part of the path, since DATA's folder may have moved.
     names = {Path(each["name"]).name for entry in entries for each in entry["files"]}
     known = table["label"].isin(record.get("forgotten_classes", [])).to_numpy().copy()

@@ -50,7 +50,8 @@ def run_method(
     drop: Collection[int] = (),
     base: BaseFinder | None = None,
 ) -> Result:
-    hashes = {"weights": bound.stored_hash or weights_hash(bound.model.module), "data": session.listing.verify()}
+    data_hash = session.listing.digest if method.uses_sums else session.listing.verify()
+    hashes = {"weights": bound.stored_hash or weights_hash(bound.model.module), "data": data_hash}
     start = time.perf_counter()
     job = make_job()
     _require_enough(bound, job, method)
