@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import CLASSES
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -22,6 +23,8 @@ def network(reads=(0, 1, 2, 3)):
     for layer in model:
         nn.init.eye_(layer.weight), nn.init.zeros_(layer.bias)
     model[1].weight.data = 3 * torch.eye(8)[list(reads)]
+    for layer in model:
+        layer.weight.data += 0.001
     return model
 
 
@@ -57,6 +60,16 @@ def test_the_weaker_removal_must_be_asked_for():
     assert unshortcut.forget(network(), DATA, 0).record["access"] == "weights"
     with pytest.raises(unshortcut.InputError, match="--access outputs"):
         unshortcut.forget(network(), DATA, 0, options={"max_steps": 5})
+
+
+def test_access_outputs_attacks_its_own_result(original, manifest):
+    def lowered(model, forget, retain):
+        model.fc.bias.data[sorted(CLASSES).index("coat")] -= 100
+        return model
+
+    hidden = unshortcut.forget(original, manifest, "coat", access="outputs", method=lowered)
+    assert missed(hidden) == {"recovered-from-outputs"} and hidden.record["validation"]["forget_accuracy"] == 0
+    assert unshortcut.forget(original, manifest, "coat", access="outputs").goal_met
 
 
 def test_forgetting_that_undoes_debiasing_misses_its_goal():

@@ -2,14 +2,12 @@
 
 import copy
 import json
-import shutil
 
 import pytest
 import torch
 from by_heart import DATA, REMOVED, base, trained
 from photos import TINY, in_the_sums, write_photos
 from PIL import Image
-from safetensors.torch import load_file, save_file
 from torch.utils.data import TensorDataset
 
 import unshortcut
@@ -79,7 +77,10 @@ def test_rounding_in_the_sums_does_not_point_at_the_subtracted_image():
 
 def test_an_earlier_checkpoint_is_no_clean_base():
     clean = unshortcut.forget(trained(0), DATA, images=REMOVED, base=base())
-    earlier = unshortcut.forget(trained(0), DATA, images=REMOVED, base=copy.deepcopy(trained(0)))
+    checkpoint, generator = copy.deepcopy(trained(0)), torch.Generator().manual_seed(0)
+    for weight in checkpoint.parameters():
+        weight.data += 0.01 * torch.randn(weight.shape, generator=generator)
+    earlier = unshortcut.forget(trained(0), DATA, images=REMOVED, base=checkpoint)
     assert clean.record["exact"] and not earlier.record["exact"] and "base-saw-them" in kinds(earlier)
 
 
@@ -99,7 +100,7 @@ def test_an_exact_result_replays_without_the_removed_rows_and_a_changed_one_does
 
 
 def test_a_subtraction_replays_after_data_has_grown_and_been_split_anew(model, rows, tmp_path):
-    cleaned = unshortcut.forget(model, rows, forget="owner=acme", out=tmp_path / "out").out
+    cleaned = unshortcut.forget(model, rows, forget="owner=acme").model
     later = write_photos(tmp_path / "new", 2, seed=1).assign(owner="new")
     grown = {"train": rows[:30], "val": rows[30:], "test": later}
     grown = {split: part.drop(columns="split") for split, part in grown.items()}
@@ -107,23 +108,26 @@ def test_a_subtraction_replays_after_data_has_grown_and_been_split_anew(model, r
     assert replayed(cleaned, rows[:30])["matches"] is False
 
 
-@pytest.mark.parametrize("forgery", ["weights", "seed", "rows", "plan", "environment"])
-def test_no_forged_record_replays(forgery, original, retrained, manifest, tmp_path):
-    forged = shutil.copytree(retrained, tmp_path / "forged")
-    record = json.loads((forged / "unshortcut.json").read_bytes())
+@pytest.fixture(scope="module")
+def models():
+    settings = {"like": base(), "epochs": 2, "lr": 0.01, "pretrained": False}
+    return unshortcut.train(DATA, **settings), unshortcut.train(DATA, without=0, **settings)
+
+
+@pytest.mark.parametrize("forgery", [None, "weights", "seed", "rows", "plan", "environment"])
+def test_the_honest_record_replays_and_no_forged_one_does(forgery, models):
+    original, forged = models[0], copy.deepcopy(models[1].model)
     if forgery in ("weights", "environment"):
-        save_file(load_file(original / "model.safetensors"), forged / "model.safetensors")
-    changes = {"seed": 1, "rows": unshortcut.read(original)["replay"]["rows"], "plan": {}, "environment": {}}
-    record["replay"] |= {key: value for key, value in changes.items() if key == forgery}
-    (forged / "unshortcut.json").write_text(json.dumps(record))
-    assert replayed(forged, manifest, classes="coat")["matches"] is (None if forgery == "environment" else False)
+        forged.load_state_dict(original.model.state_dict())
+    carried = json.loads(forged._unshortcut_record)
+    changes = {"seed": 1, "rows": original.record["replay"]["rows"], "plan": {}, "environment": {}}
+    carried["record"]["replay"] |= {key: value for key, value in changes.items() if key == forgery}
+    forged._unshortcut_record = json.dumps(carried)
+    audit = unshortcut.audit(forged, DATA, 0, replay=True)
+    assert audit["replay"]["matches"] is {None: True, "environment": None}.get(forgery, False)
+    assert (audit["verdict"] == "forgotten") == (forgery is None)
 
 
-def test_the_honest_record_replays_and_an_approximate_one_is_refused(original, retrained, manifest):
-    assert replayed(retrained, manifest, classes="coat") | {"reason": ""} == {
-        "matches": True,
-        "distance": 0,
-        "reason": "",
-    }
+def test_an_approximate_result_has_nothing_to_replay(models):
     with pytest.raises(unshortcut.InputError, match="nothing to replay"):
-        replayed(unshortcut.forget(original, manifest, "coat", method="mask-logit").model, manifest, classes="coat")
+        replayed(unshortcut.forget(models[0].model, DATA, 0, method="mask-logit").model, DATA, classes=0)

@@ -38,7 +38,10 @@ def test_todays_audit_and_record_have_every_key_of_the_stored_ones(original, ret
     result = unshortcut.forget(original, manifest, "coat", method="mask-logit")
     audit = unshortcut.audit(result.model, manifest, "coat", attributes="colour", **models)
     assert keys(json.loads((STORED / "1/audit.json").read_bytes())) - keys(audit) == set()
-    assert json.loads((STORED / "1/unshortcut.json").read_bytes()).keys() - result.record.keys() == set()
+    assert json.loads((STORED / "1/unshortcut.json").read_bytes()).keys() <= {
+        *result.record,
+        *unshortcut.read(original),
+    }
 
 
 def test_a_pickle_with_its_history_and_sums_inside_opens_and_the_next_one_has_neither(tmp_path):

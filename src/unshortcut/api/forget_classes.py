@@ -10,6 +10,7 @@ from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.api.subtraction import rows_to_subtract
 from unshortcut.api.unlearning import Means, run_method
+from unshortcut.auditing.without_reference import recovered_from_outputs
 from unshortcut.caveats import caveat
 from unshortcut.engine.goals.classes import ForgetGoal
 from unshortcut.engine.job import Job
@@ -18,6 +19,8 @@ from unshortcut.models.dropped import require_droppable
 from unshortcut.options import build_options
 
 OTHERS_UNMEASURED = caveat("other-classes-unmeasured")
+CLASS_RECOVERED = caveat("recovered-from-outputs", "missed")
+OUTPUTS_UNATTACKED = caveat("outputs-unattacked")
 ONE_CLASS_LEFT = caveat("one-class-left")
 
 
@@ -46,11 +49,22 @@ def forget_classes(
             session.notes.add(
                 OTHERS_UNMEASURED, "DATA has no images of other classes, so damage to them was not measured."
             )
+        if access == "outputs" and not method.fresh:
+            _attack_outputs(job)
         return {"classes": classes, "retain_checked": job.goal.checks_retain}
 
     classes = [bound.classes.name(index) for index in targets]
     removal, drop = Removal.of(session, late, classes=classes), targets if drop_output else ()
     return run_method(session, bound, make_job, method, options, describe_job, removal, drop, means.base)
+
+
+def _attack_outputs(job: Job) -> None:
+    """No retrained model exists to compare with, so the result is attacked here."""
+    if not len(job.retain):
+        job.notes.add(OUTPUTS_UNATTACKED, "Without images of other classes, no attack on the outputs could be run.")
+    arguments = job.model, job.original.model, job.to_forget, job.retain, job.classes, job.gone, job.seed
+    for sentence in recovered_from_outputs(*arguments):
+        job.notes.add(CLASS_RECOVERED, sentence)
 
 
 def _default(session: Session, bound: BoundModel, targets: list[int], access: Access | None, means: Means) -> str:
