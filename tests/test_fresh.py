@@ -82,6 +82,12 @@ def test_a_pruned_model_comes_back_as_sparse(is_permanent, method):
     assert not any(each._backward_hooks for each in result.model.parameters())
 
 
+def test_a_layer_that_was_set_by_hand_is_not_taken_for_pruned():
+    module = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 4))
+    nn.init.eye_(module[0].weight), nn.init.zeros_(module[1].weight)
+    assert all(each.all() for each in fresh(module).parameters())
+
+
 SMALL = {
     "tiny_vit_5m_224": {"embed_dims": (16, 24, 32, 48), "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)},
     "levit_128s": {"img_size": 64, "embed_dim": (32, 48, 64), "depth": (1, 1, 1), "num_heads": (2, 2, 2)},

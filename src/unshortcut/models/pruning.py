@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 _GROUP = 4
 # With this share of exact zeros, weights were pruned: training leaves next to none.
 _PRUNED = 0.1
+_HAND_SET_VALUES = 16
 
 
 def masks_of(module: nn.Module) -> list[tuple[str, str]]:
@@ -22,8 +23,11 @@ def masks_of(module: nn.Module) -> list[tuple[str, str]]:
 def zeroed_in(module: nn.Module) -> list[str]:
     """The names of the weights that hold a pruning without a mask, as `prune.remove` leaves them."""
     matrices = {name: each for name, each in module.named_parameters() if each.ndim > 1 and name.endswith("weight")}
-    # A layer of zeros alone was initialised so.
-    kept = {name: count for name, each in matrices.items() if (count := int(each.count_nonzero()))}
+    kept = {name: int(each.count_nonzero()) for name, each in matrices.items()}
+    # An identity, a fixed filter and a layer that starts at zero were set by hand.
+    kept |= {
+        name: each.numel() for name, each in matrices.items() if kept[name] < each.numel() and _is_set_by_hand(each)
+    }
     # Zeros in the head alone come from an L1 penalty, or from a silenced label.
     body = list(kept)[:-1]
     if sum(kept[name] for name in body) >= (1 - _PRUNED) * sum(matrices[name].numel() for name in body):
@@ -69,6 +73,10 @@ def mask_like(mask: Tensor, weights: Tensor) -> Tensor:
     if counts is not None and (counts == counts[0]).all():
         return _largest(sizes.reshape(-1, _GROUP), int(counts[0])).view(mask.shape).to(mask)
     return _largest(sizes.flatten(), int(mask.count_nonzero())).view(mask.shape).to(mask)
+
+
+def _is_set_by_hand(weights: Tensor) -> bool:
+    return len(weights.detach()[weights != 0][:1000].unique()) <= _HAND_SET_VALUES
 
 
 def _largest(sizes: Tensor, count: int) -> Tensor:
