@@ -67,7 +67,7 @@ class BaseFinder:
 
     @property
     def fresh(self) -> list[str]:
-        """The names of the parameters that the base does not supply, such as the head's. There are none without a base."""
+        """The parameters that the base does not supply, such as the head's. There are none without a base."""
         names = [name for name, _ in self._bound.model.module.named_parameters()]
         return (
             [name for name in names if computed.plain_key(name) not in self._base.descent.inherited]
