@@ -1,53 +1,148 @@
-"""Copies are found through renaming, re-encoding and resizing, and look-alikes are left alone."""
+"""Copies are found as people make them, look-alikes are left alone, and a removed picture is known again."""
+
+import io
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from tiny import as_images
 from torch.utils.data import TensorDataset
 
-from unshortcut.datasets.copies import find_copies, match, prints_of_files
+from unshortcut.datasets.copies import Fingerprints, Gallery, find_copies, find_duplicates, one_way_hashes, recognise
 from unshortcut.datasets.fashion import write_fashion
 
 
-def pairs(first, second):
-    return [tuple(copy) for copy in match(prints_of_files(first), prints_of_files(second))]
+def photo(seed, size=(120, 90)):
+    """Random colours with detail at several scales."""
+    random = np.random.default_rng(seed)
+    layers = (Image.fromarray(random.integers(0, 256, (n, n, 3), dtype=np.uint8)) for n in (4, 10, 24))
+    return Image.fromarray(np.mean([each.resize(size, Image.Resampling.BICUBIC) for each in layers], 0).astype("uint8"))
+
+
+def form(person, fields=3):
+    page = Image.new("RGB", (300, 400), "white")
+    pen, random = ImageDraw.Draw(page), np.random.default_rng(person)
+    pen.rectangle((30, 20, 190, 60), fill="#3c3c3c")
+    for field, (left, top) in enumerate([(30, 100), (90, 180), (50, 290)]):
+        pen.rectangle((left, top, left + 170, top + 28), outline="black", width=2)
+        words = "".join(random.choice(list("abcdefgh0123456789"), 12)) if field < fields else "the same"
+        pen.text((left + 6, top + 6), words, "black", font_size=14)
+    return page
+
+
+def captioned(picture):
+    picture = picture.copy()
+    ImageDraw.Draw(picture).text((8, 74), "(c) us", "white", font_size=10)
+    return picture
+
+
+def recompressed(picture, quality=40):
+    picture.save(content := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(content)
+
+
+EDITS = {
+    "re-encoded": recompressed,
+    "halved": lambda picture: picture.reduce(2),
+    "enlarged": lambda picture: picture.resize((200, 150)),
+    "mirrored": ImageOps.mirror,
+    "turned": lambda picture: picture.rotate(90, expand=True),
+    "brightened": lambda picture: ImageEnhance.Brightness(picture).enhance(1.4),
+    "grey": ImageOps.grayscale,
+    "cropped": lambda picture: picture.crop((25, 5, 115, 72)),
+    "squared": lambda picture: picture.crop((10, 0, 100, 90)),
+    "framed": lambda picture: ImageOps.expand(picture, 10, "white"),
+    "tilted": lambda picture: picture.rotate(7, Image.Resampling.BICUBIC),
+    "several": lambda picture: recompressed(ImageOps.mirror(picture.crop((6, 9, 110, 88))).resize((80, 60)), 75),
+}
+SAME_VIEW = list(EDITS)[:7]
+
+
+@pytest.fixture
+def gallery(tmp_path):
+    def stored(pictures):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        folder.mkdir()
+        for index, picture in enumerate(pictures):
+            picture.save(folder / f"{index:03}.png")
+        return Gallery.of_files(sorted(map(str, folder.iterdir())))
+
+    return stored
+
+
+def verdicts(first, second):
+    return [(match.first, match.second, match.sure) for match in find_copies(first, second)]
+
+
+def test_each_kind_of_copy_is_sure_in_both_directions_and_other_photos_do_not_match(gallery):
+    original, others = gallery([photo(0)]), list(map(photo, range(1, 30)))
+    data = gallery([*(edit(photo(0)) for edit in EDITS.values()), *others])
+    assert verdicts(original, data) == [(0, index, True) for index in range(len(EDITS))]
+    assert verdicts(data, original) == [(index, 0, True) for index in range(len(EDITS))]
+
+
+def test_any_number_of_copies_is_found(gallery):
+    copies = [photo(0).resize((110 - index, 80)) for index in range(50)]
+    assert verdicts(gallery([photo(0)]), gallery([*copies, photo(1)])) == [(0, index, True) for index in range(50)]
+
+
+def test_a_photo_with_a_caption_is_doubtful_and_one_in_other_colours_is_no_copy(gallery):
+    grey = photo(0).convert("L")
+    red, blue = (ImageOps.colorize(grey, "black", colour) for colour in ("red", "blue"))
+    assert verdicts(gallery([photo(0)]), gallery([captioned(photo(0))])) == [(0, 0, False)]
+    assert verdicts(gallery([red]), gallery([blue, recompressed(red, 90)])) == [(0, 1, True)]
+
+
+@pytest.mark.parametrize("fields", [3, 1])
+def test_forms_on_one_template_are_no_copies(gallery, fields):
+    mine = form(0, fields)
+    data = gallery([recompressed(mine, 60), mine.resize((240, 320)), form(1, fields), form(2, fields)])
+    assert verdicts(gallery([mine]), data) == [(0, 0, True), (0, 1, True)]
+    assert find_duplicates(gallery([form(3, fields)]), data) == []
 
 
 @pytest.fixture(scope="module")
 def clothes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clothes")
-    write_fashion(folder, ("trouser", "ankle boot"))
-    return sorted((folder / "images").iterdir())
+    write_fashion(folder, ("trouser", "pullover"))
+    return Gallery.of_files(sorted(map(str, (folder / "images").iterdir())))
 
 
-def test_look_alike_trousers_are_not_copies(clothes):
-    assert pairs(clothes, clothes) == [(index, index, True) for index in range(800)]
-
-
-@pytest.mark.parametrize(("side", "suffix"), [(28, "jpg"), (28, "bmp"), (64, "jpg"), (21, "png")])
-def test_re_encoded_and_resized_copies_are_found(clothes, tmp_path, side, suffix):
-    chosen = range(400, 800, 20)
-    copies = [tmp_path / f"{index}.{suffix}" for index in chosen]
-    for index, copy in zip(chosen, copies, strict=True):
-        Image.open(clothes[index]).resize((side, side)).save(copy, quality=80)
-    assert pairs(copies, clothes) == [(place, index, False) for place, index in enumerate(chosen)]
+def test_look_alike_clothes_are_no_copies_and_their_re_encodings_are(clothes, gallery):
+    chosen = list(range(0, 800, 80))
+    assert verdicts(clothes[chosen], clothes) == [(place, index, True) for place, index in enumerate(chosen)]
+    copies = gallery(recompressed(clothes.picture(index, 28).resize((40, 40)), 80) for index in chosen)
+    assert verdicts(copies, clothes) == [(place, index, True) for place, index in enumerate(chosen)]
+    assert [match.second for match in find_duplicates(copies, clothes)] == chosen
+    assert find_duplicates(clothes[list(range(0, 800, 2))], clothes[list(range(1, 800, 2))]) == []
 
 
 @pytest.mark.parametrize("noise", [0, 25])
-def test_flat_colours_match_only_themselves(tmp_path, noise):
-    files, random = [tmp_path / f"{index}.png" for index in range(20)], np.random.default_rng(0)
-    for index, file in enumerate(files):
-        colour = random.normal((40, 40, 180 + index), noise, (32, 32, 3))
-        Image.fromarray(colour.clip(0, 255).astype("uint8")).save(file)
-    assert pairs(files[:3], files) == [(index, index, True) for index in range(3)]
+def test_flat_colours_match_only_themselves(gallery, noise):
+    random = np.random.default_rng(0)
+    colours = (random.normal((40, 40, 180 + index), noise, (32, 32, 3)).clip(0, 255) for index in range(20))
+    flat = gallery(Image.fromarray(each.astype("uint8")) for each in colours)
+    assert verdicts(flat[[0, 1]], flat) == [(0, 0, True), (1, 1, True)]
 
 
 @pytest.mark.parametrize(("shape", "expected"), [((12,), [(0, 3, True)]), ((3, 16, 16), [(0, 3, True), (1, 5, False)])])
 def test_tensors_are_compared_too(shape, expected):
     inputs = torch.randn(40, *shape, generator=torch.Generator().manual_seed(0))
     inputs[30], inputs[31] = inputs[3], inputs[5] + 0.01 * inputs[6]
-    images = as_images(TensorDataset(inputs, torch.zeros(40, dtype=torch.long)))
-    assert [tuple(copy) for copy in find_copies(images[30:], images[:30])] == expected
-    assert find_copies(images[:30], images[:30]) == []
+    images, prints = as_images(TensorDataset(inputs, torch.zeros(40, dtype=torch.long))), Fingerprints()
+    assert [match[:3] for match in find_copies(prints.of(images[30:]), prints.of(images[:30]))] == expected
+
+
+def test_a_one_way_hash_knows_re_encoded_copies_and_no_other_photo(gallery):
+    others = list(map(photo, range(1, 30)))
+    hashes = one_way_hashes([gallery([photo(0)])], gallery(others))
+    later = gallery([*(EDITS[name](photo(0)) for name in SAME_VIEW), *others])
+    assert recognise(later, hashes) == list(range(len(SAME_VIEW)))
+
+
+def test_a_one_way_hash_never_takes_other_peoples_forms(gallery):
+    mine, theirs = gallery([form(0, 1)]), gallery([form(1, 1), form(2, 1), form(3, 1)])
+    assert one_way_hashes([mine], theirs) == []
+    hashes = one_way_hashes([mine], gallery([photo(0)]))
+    assert recognise(theirs, hashes) == [] and recognise(gallery([recompressed(form(0, 1))]), hashes) == [0]

@@ -6,20 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unshortcut.datasets.copies import match, prints_of
+from unshortcut.datasets.copies import Fingerprints, find_duplicates
 from unshortcut.datasets.images import Images
 
 LISTED = 8
 
 
-def copies_across(scored: Images, train: Images, val: Images | None) -> tuple[Tensor, dict[str, Any]]:
+def copies_across(
+    scored: Images, train: Images, val: Images | None, prints: Fingerprints | None = None
+) -> tuple[Tensor, dict[str, Any]]:
     """The scored rows that are also in train, and audit.json's `duplicates`."""
     splits = {"scored": scored, "train": train, "val": scored[:0] if val is None else val}
     filled = {name: images for name, images in splits.items() if len(images)}
-    prints = {name: prints_of(images) for name, images in filled.items()} if len(filled) > 1 else {}
+    prints = prints or Fingerprints()
+    galleries = {name: prints.of(images) for name, images in filled.items()} if len(filled) > 1 else {}
 
     def copies(first: str, second: str) -> dict[int, Any]:
-        pairs = match(prints[first], prints[second]) if {first, second} <= prints.keys() else []
+        pairs = find_duplicates(galleries[first], galleries[second]) if {first, second} <= galleries.keys() else []
         # Each image keeps one partner, an exact one if it has any.
         return {pair.first: pair for pair in sorted(pairs, key=lambda pair: pair.exact)}
 

@@ -1,11 +1,14 @@
-"""FILTER: `label=bird,patch=red` picks the rows that meet every condition."""
+"""FILTER: `label=bird,patch=red` picks the rows that meet every condition.
+
+`owner=acme` is also met by `Acme`, and `site=1` by `1.0`. In double quotes, a value is met by that spelling alone.
+"""
 
 import re
 
 import numpy as np
 import pandas as pd
 
-from unshortcut.datasets.readers.cells import split_labels, whole_number
+from unshortcut.datasets.readers.cells import split_labels
 from unshortcut.datasets.readers.csv_table import clean_name, column_name
 from unshortcut.errors import InputError, unknown
 
@@ -31,27 +34,40 @@ def matching(table: pd.DataFrame, conditions: dict[str, str]) -> np.ndarray:
     for column, value in conditions.items():
         if column not in table:
             raise unknown("column", column, table.columns)
-        hits &= table[column].isin(_cells_meeting(table[column], value)).to_numpy()
+        hits &= table[column].isin(spellings(table[column], value)).to_numpy()
     return hits
 
 
-def _cells_meeting(cells: pd.Series, value: str) -> list[str]:
-    """`label=cat` is met by every set of labels that holds cat, and `site=1` by pandas' `1.0`."""
-    return [
-        cell
-        for cell in cells.unique()
-        if whole_number(value) == whole_number(cell) or (cells.name == "label" and value in split_labels(cell))
-    ]
+def spellings(cells: pd.Series, value: str) -> list[str]:
+    """The column's cells that meet `value`. `label=cat` is met by every set of labels that holds cat."""
+    distinct = list(cells.unique())
+    if len(value) > 2 and value[0] == value[-1] == '"' and value not in distinct:
+        return [cell for cell in distinct if cell == value[1:-1]]
+    if cells.name != "label":
+        return [cell for cell in distinct if _folded(cell) == _folded(value)]
+    # Two classes may differ by case alone, as the letters a and A do.
+    exact = [cell for cell in distinct if value in (cell, *split_labels(cell))]
+    return exact or [cell for cell in distinct if _folded(value) in map(_folded, (cell, *split_labels(cell)))]
+
+
+def _folded(text: str) -> str:
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(text.casefold().split()))
+
+
+def rows_meeting(table: pd.DataFrame, conditions: dict[str, str], rows: str) -> np.ndarray:
+    """Like `matching`, but an error if no row does. `rows` says in words which rows the table holds."""
+    hits, text = matching(table, conditions), format_filter(conditions)
+    for column, value in conditions.items():
+        if not spellings(table[column], value):
+            raise unknown(column, value, table[column], f"The filter {text!r} matches no {rows}.")
+    if not hits.any():
+        raise InputError(f"The filter {text!r} matches no {rows}. Loosen it.")
+    return hits
 
 
 def split_by_filter(table: pd.DataFrame, conditions: dict[str, str]) -> np.ndarray:
     """Like `matching`, for training rows that must fall on both sides of the filter."""
-    hits, text = matching(table, conditions), format_filter(conditions)
-    for column, value in conditions.items():
-        if not _cells_meeting(table[column], value):
-            raise unknown(column, value, table[column], f"The filter {text!r} matches no row.")
-    if not hits.any():
-        raise InputError(f"The filter {text!r} matches no row of the train split. Loosen it.")
+    hits, text = rows_meeting(table, conditions, "row of the train split"), format_filter(conditions)
     if hits.all():
         raise InputError(f"The filter {text!r} matches every row of the train split. Narrow it.")
     return hits

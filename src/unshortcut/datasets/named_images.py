@@ -1,144 +1,164 @@
 """The rows that `--images` or a filter names, with their copies."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from unshortcut.caveats import Notes
-from unshortcut.datasets.copies import Prints, match, prints_of, prints_of_files
-from unshortcut.datasets.filters import format_filter, matching, parse_filter
+from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.copies import Fingerprints, Gallery, Match, find_copies, one_way_hashes
+from unshortcut.datasets.filters import format_filter, parse_filter, rows_meeting, spellings
+from unshortcut.datasets.image_lists import ImageNames, refuse_unmatched, resolve_names, some_of
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.readers.csv_table import clean_name, column_name, read_csv, reading_text
-from unshortcut.datasets.readers.folders import IMAGE_SUFFIXES, image_files
-from unshortcut.errors import InputError, unknown
+from unshortcut.datasets.readers.csv_table import printable
+from unshortcut.errors import InputError
 
-# A list or a folder, or in Python the paths themselves, or positions in the train Dataset.
-ImageNames = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | int] | None
+__all__ = ["DOUBTFUL_COPIES", "ImageNames", "NamedImages", "name_images"]
 
-_LISTED = 5
+COPIES = caveat("copies-included")
+OTHER_SPELLINGS = caveat("other-spellings")
+DOUBTFUL_COPIES = caveat("doubtful-copies", "missed")
 
 
 @dataclass(frozen=True)
 class NamedImages:
-    """`rows` has the named rows and their copies. `hashes` are theirs, and those of named files outside DATA."""
+    """`rows` has the named rows and their sure copies. `hashes` are theirs, and those of named files outside DATA."""
 
     rows: Images
     hashes: list[str]
     copies: int
     filter: str | None
+    # One-way hashes, by which `copies.recognise` knows these images when they come back re-encoded.
+    perceptual: list[str]
+    # Each row that was matched by content, with its scores. Its `verdict` is "copy", "doubtful" or "not-a-copy".
+    matches: list[dict[str, Any]]
+
+    @property
+    def doubtful(self) -> list[dict[str, Any]]:
+        """The rows that may be copies, and stay until the user has settled them."""
+        return [match for match in self.matches if match["verdict"] == "doubtful"]
+
+    def admit_doubts(self, notes: Notes) -> None:
+        """For a verb that removes the rows: a doubtful copy that stays is a missed goal."""
+        if self.doubtful:
+            listed = some_of([f"{match['file_name']} (like {Path(match['of']).name})" for match in self.doubtful])
+            notes.add(
+                DOUBTFUL_COPIES,
+                f"{len(self.doubtful):,} of DATA's images may be copies of the named ones, and were left in: {listed}. "
+                "Look at them, and run this again with each in --images to remove it, or in --not-copies to keep it.",
+            )
 
 
-def name_images(among: Images, names: ImageNames, text: str | None, notes: Notes) -> NamedImages:
-    """Match by path, then by content. Any name that matches nothing is an error."""
-    if names is not None and text is not None:
-        raise InputError("Name the images with --images or with --forget, not with both.")
-    outside: list[str] = []
-    if text is not None:
-        text, named = format_filter(parse_filter(text)), _filtered(among, text)
-    else:
-        named, outside = _by_path(among, *_read_names(names))
-    prints = prints_of(among)
-    foreign = prints_of_files(outside)
-    by_content = match(foreign, prints)
-    _refuse_unmatched([outside[place] for place in sorted(set(range(len(outside))) - {c.first for c in by_content})])
-    named = sorted({*named, *(copy.second for copy in by_content)})
-    chosen = _with_copies(prints, named)
-    if copies := len(chosen) - len(named):
-        first = among.table["file_name"].iloc[min(set(chosen) - set(named))]
-        notes.add(
-            f"Copies of the named images count too. DATA has {copies:,}, such as {'/'.join(Path(first).parts[-2:])}."
-        )
-    return NamedImages(among[chosen], sorted({*prints[chosen].hashes, *foreign.hashes}), copies, text)
+def name_images(
+    among: Images,
+    names: ImageNames,
+    text: str | None,
+    notes: Notes,
+    *,
+    prints: Fingerprints | None = None,
+    removed: Mapping[str, str] | None = None,
+    not_copies: ImageNames = None,
+) -> NamedImages:
+    """Match by path, then by content. Any name that matches nothing is an error, unless it was removed earlier.
+
+    `removed` gives the SHA-256 of each path that was. `not_copies` names rows that stay, however alike they look.
+    """
+    removed = removed or {}
+    text = None if text is None else format_filter(parse_filter(text))
+    chosen = set() if text is None else _filtered(among, text, notes)
+    named = None if names is None else resolve_names(among, names, removed, notes)
+    chosen.update(named.rows if named else ())
+    gallery, outside = (prints or Fingerprints()).of(among), Gallery.of_files(named.outside if named else [])
+    spared = set() if not_copies is None else _spared(among, gallery, not_copies, notes)
+    found = _Found(gallery, chosen, spared)
+    matches = found.add(outside, find_copies(outside, gallery))
+    _require_sure(outside, gallery, matches, found.rows, set(removed.values()))
+    # A named file stands for its best match, and the other matches are copies.
+    best = sorted(
+        (each for each in matches if each.second in found.rows), key=lambda each: (each.exact, each.similarity)
+    )
+    asked = chosen | {*{match.first: match.second for match in best}.values()}
+    if both := spared & chosen:
+        raise InputError(f"{some_of([gallery.names[each] for each in both])} cannot both go and be in --not-copies.")
+    # A copy may show more than the named image does, and so lead to further copies.
+    searched: set[int] = set()
+    for _ in range(2):
+        fresh = sorted(found.rows - searched)
+        searched.update(fresh)
+        found.add(gallery[fresh], find_copies(gallery[fresh], gallery, skip=found.rows))
+    rows = sorted(found.rows)
+    if copies := len(rows) - len(asked):
+        shown = printable("/".join(Path(gallery.names[min(found.rows - asked)]).parts[-2:]))
+        notes.add(COPIES, f"Copies of the named images count too. DATA has {copies:,}, such as {shown}.")
+    staying = gallery[[place for place in range(len(gallery)) if place not in found.rows]]
+    hashes = sorted({*gallery[rows].hashes, *outside.hashes, *(named.deleted if named else ())})
+    return NamedImages(
+        among[rows], hashes, copies, text, one_way_hashes([gallery[rows], outside], staying), found.matches
+    )
 
 
-def _with_copies(prints: Prints, named: list[int]) -> list[int]:
-    return sorted({*named, *(copy.second for copy in match(prints[named], prints))})
+class _Found:
+    """The rows that go so far, and the best match of each row that was not named by its path."""
+
+    def __init__(self, gallery: Gallery, named: set[int], spared: set[int]) -> None:
+        self.rows, self._gallery, self._spared = set(named), gallery, spared
+        self._best: dict[int, tuple[Match, str]] = {}
+
+    def add(self, queries: Gallery, matches: list[Match]) -> list[Match]:
+        for match in sorted(matches, key=lambda each: (each.sure, each.exact, each.similarity), reverse=True):
+            if match.second not in self.rows and (match.sure or match.second not in self._best):
+                self._best[match.second] = match, queries.names[match.first]
+                # The same bytes are the same image, whatever the user says.
+                if match.exact or (match.sure and match.second not in self._spared):
+                    self.rows.add(match.second)
+        return matches
+
+    @property
+    def matches(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "file_name": printable(self._gallery.names[row]),
+                "of": printable(source),
+                "same_bytes": match.exact,
+                "similarity": round(match.similarity, 4),
+                "difference": round(match.difference, 3),
+                "verdict": "copy" if row in self.rows else "not-a-copy" if row in self._spared else "doubtful",
+            }
+            for row, (match, source) in sorted(self._best.items())
+        ]
 
 
-def _filtered(among: Images, text: str) -> list[int]:
+def _filtered(among: Images, text: str, notes: Notes) -> set[int]:
     conditions, table = parse_filter(text), among.table
-    hits = matching(table, conditions)
+    hits = rows_meeting(table, conditions, "train or val row")
     for column, value in conditions.items():
-        if value not in set(table[column]):
-            raise unknown(column, value, table[column], f"The filter {text!r} matches no train or val row.")
-    if not hits.any():
-        raise InputError(f"The filter {text!r} matches no train or val row. Loosen it.")
-    return torch.tensor(hits).nonzero()[:, 0].tolist()
+        if column != "label" and len(met := spellings(table[column][hits], value)) > 1:
+            notes.add(
+                OTHER_SPELLINGS,
+                f'{column}={value} is spelled in several ways: {some_of(met)}. For one, write {column}="{value}".',
+            )
+    return set(hits.nonzero()[0].tolist())
 
 
-def _read_names(names: ImageNames) -> tuple[list[str | int], Path]:
-    """The names, and the folder that relative ones start from."""
-    folder = Path()
-    listed: list[str | int] = []
-    if isinstance(names, str | os.PathLike):
-        path = Path(names).expanduser()
-        listed, folder = (_listed_in(path), path.parent) if path.is_file() else (_found_in(path), folder)
-    elif isinstance(names, Iterable):
-        listed = [_as_name(each) for each in (names.tolist() if hasattr(names, "tolist") else names)]
-    if not listed:
-        raise InputError(f"{names} names no image. Give a folder of images, or a file with one path a line.")
-    return listed, folder
+def _spared(among: Images, gallery: Gallery, names: ImageNames, notes: Notes) -> set[int]:
+    named = resolve_names(among, names, {}, notes)
+    outside = Gallery.of_files(named.outside)
+    known = set(gallery.hashes)
+    refuse_unmatched(
+        [name for name, content in zip(outside.names, outside.hashes, strict=True) if content not in known]
+    )
+    contents = {*outside.hashes, *gallery[named.rows].hashes}
+    return {place for place, content in enumerate(gallery.hashes) if content in contents}
 
 
-def _as_name(name: object) -> str | int:
-    if isinstance(name, Integral) and not isinstance(name, bool):
-        return int(name)
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"An image is named by its path or its position in the Dataset, not by {type(name).__name__}.")
-    return os.fspath(name)
-
-
-def _found_in(folder: Path) -> list[str | int]:
-    if not folder.is_dir():
-        raise InputError(f"{folder} does not exist. Give a folder of images, or a file with one path a line.")
-    return [str(file.absolute()) for file in image_files(folder)]
-
-
-def _listed_in(file: Path) -> list[str | int]:
-    if file.suffix.lower() in IMAGE_SUFFIXES:
-        return [str(file.absolute())]
-    with reading_text(file, "UTF-8") as text:
-        lines = [line.strip() for line in text if line.strip()]
-    is_table = lines and "file_name" in column_name(lines[0]) and Path(lines[0]).suffix.lower() not in IMAGE_SUFFIXES
-    # Windows puts quotes round a copied path.
-    return list(read_csv(file, required=("file_name",))["file_name"]) if is_table else [x.strip('"') for x in lines]
-
-
-def _by_path(among: Images, names: list[str | int], folder: Path) -> tuple[list[int], list[str]]:
-    """The positions of the rows that the names lead to, and the files that are not rows."""
-    listing = among.decoder.listing
-    places: dict[str, list[int]] = {}
-    for place, file in enumerate(among.table["file_name"]):
-        places.setdefault(file if listing.fetch_item else _canonical(file), []).append(place)
-    data = Path(listing.origin)
-    starts = (folder, data if data.is_dir() else data.parent, Path())
-    named, outside, unmatched = [], [], []
-    for name in names:
-        spellings = () if isinstance(name, int) else dict.fromkeys((name, name.replace("\\", "/")))
-        files = [start / os.path.expanduser(each) for each in spellings for start in starts if "\0" not in each]  # noqa: PTH111
-        keys = [f"train/{name}"] if isinstance(name, int) else map(_canonical, files)
-        if found := next((places[key] for key in keys if key in places), None):
-            named += found
-        elif existing := next(filter(os.path.isfile, files), None):
-            outside.append(str(existing))
-        else:
-            unmatched.append(str(name))
-    _refuse_unmatched(unmatched)
-    return named, outside
-
-
-def _canonical(file: str | Path) -> str:
-    return clean_name(os.path.realpath(file))
-
-
-def _refuse_unmatched(names: list[str]) -> None:
-    if names:
-        listed = ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
+def _require_sure(outside: Gallery, gallery: Gallery, matches: list[Match], going: set[int], earlier: set[str]) -> None:
+    """Each named file outside DATA must have a copy among the rows that go, or have been removed earlier."""
+    settled = {match.first for match in matches if match.second in going}
+    lacking = [place for place, content in enumerate(outside.hashes) if place not in settled and content not in earlier]
+    for match in (match for match in matches if match.first in lacking):
+        file, row = printable(outside.names[match.first]), printable(gallery.names[match.second])
         raise InputError(
-            f"No train or val row of DATA matches {listed}, by path or by content. Correct the list, or DATA. "
-            "Test rows are not looked at, since no model learns from them."
+            f"DATA has no sure copy of {file}. It is like {row} (similarity {match.similarity:.3f}, difference "
+            f"{match.difference:.2f}). If that is the same image, name it in --images too."
         )
+    refuse_unmatched([outside.names[place] for place in lacking])
