@@ -56,7 +56,7 @@ def test_a_filter_picks_rows_that_meet_every_condition():
         ("bird", "column=value"),
         ("label=bird,label=cat", "two values"),
         ("pach=red", "Nearest: 'patch'"),
-        ("patch=Red", "Nearest: 'red'"),
+        ("patch=redd", "Nearest: 'red'"),
         ("label=cat,patch=red", "matches no row"),
         ("split=train", "matches every row"),
     ],
