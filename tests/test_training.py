@@ -89,6 +89,16 @@ def test_training_is_never_worse_on_val_than_the_frozen_backbone():
     assert wrecked.record["selected_on_val"] and not unchecked.record["selected_on_val"]
 
 
+def test_a_new_hidden_layer_learns_at_the_rate_of_random_weights():
+    model = torch.nn.Sequential(
+        *copy.deepcopy(trained(0))[:2], torch.nn.Linear(128, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3)
+    )
+    slow, again = (
+        unshortcut.train(DATA["train"], like=model, base=base(), lr=1e-7, epochs=each).model for each in (1, 2)
+    )
+    assert (slow[0].weight - again[0].weight).abs().max() < 1e-5 < 1e-3 < (slow[2].weight - again[2].weight).abs().max()
+
+
 def test_a_stored_recipe_keeps_its_settings(original, manifest, tmp_path):
     folder = shutil.copytree(original, tmp_path / "old")
     record = json.loads((folder / "unshortcut.json").read_bytes())

@@ -10,7 +10,7 @@ from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import Network
-from unshortcut.engine.recipe import Plan, Recipe, Trained
+from unshortcut.engine.recipe import Plan, Recipe, Trained, unfitted
 from unshortcut.engine.removable import backbone_hash, fit_removable, is_still_frozen
 from unshortcut.engine.steps import Diverged
 from unshortcut.engine.training import Curves, Learner, follow, seeded
@@ -108,7 +108,9 @@ def train_like(
         return Trained(model, described, plan, val_accuracy=_accuracy(model, val), ledger=ledger)
     learner = Learner(model, train, seed, session.checkpoints)
     recipe = recipe.settled(model, train)
-    *head, training = recipe.stages(len(train), model.class_count, share)
+    *head, training = recipe.stages(
+        len(train), model.class_count, share, unfitted(model, base.fresh if recipe.pretrained else [])
+    )
     frozen = None
     for stage in head:
         learner.run(stage)

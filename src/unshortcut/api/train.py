@@ -16,7 +16,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.engine.recipe import Recipe
 from unshortcut.errors import InputError
-from unshortcut.models.bases.search import is_from_scratch
+from unshortcut.models.bases.search import is_from_scratch, with_published_weights
 from unshortcut.models.formats.timm import new_timm
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
@@ -129,6 +129,9 @@ def train(
         fields |= {"hashes": {"weights": None, "data": data_hash}}
         used = finder if trained.plan.start == "base" and finder() else None
         fields |= {"base": used.name} if used and used.name else {}
+        if trained.plan.start == "base" and not used:
+            # A removable model's own backbone served, and its base is out of reach.
+            fields["base_digest"] = (bound.stored.record.get("replay") or {}).get("base")
         result = replace(bound, model=trained.model, stored=replace(bound.stored, module=trained.model.module))
         return finish(session, result, fields, removal, ledger=trained.ledger, kept=rows, base=used)
 
@@ -151,7 +154,7 @@ def _new(session: Session, recipe: Recipe) -> BoundModel:
 def _pretrained_twin(session: Session, bound: BoundModel) -> BoundModel:
     """The published weights of a model that itself began from random ones."""
     stored = bound.stored
-    module = stored.format.untrained(stored.module, bound.model.class_count, True)
+    module = with_published_weights(stored, bound.model.output_layers)
     record = {key: value for key, value in stored.record.items() if key != "base"}
     record["recipe"] = (record.get("recipe") or asdict(Recipe())) | {"pretrained": True, "fit_head": True}
     return session.join(replace(stored, module=module, record=record))

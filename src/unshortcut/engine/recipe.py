@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -38,6 +39,8 @@ class Stage:
     schedule: Schedule = "cosine"
     warmup: int = 0
     depth_decay: float = 1.0
+    # Parameters that start from noise among pretrained ones. Their rate is at least the rate from noise.
+    from_noise: list[str] = field(default_factory=list)
     augment: bool = False
     mirror: bool = False
     # BatchNorm layers first move to this data's statistics without changing what they compute.
@@ -104,12 +107,12 @@ class Recipe:
             self,
             lr=rate if self.lr is None else self.lr,
             augment=augment,
-            mirror=augment and survives_mirroring(train) if self.mirror is None else self.mirror,
+            mirror=survives_mirroring(train) if augment and self.mirror is None else self.mirror,
             depth_decay=self.depth_decay or decay,
             fit_head=self.fit_head and self.pretrained,
         )
 
-    def stages(self, count: int, class_count: int, share: float = 1.0) -> list[Stage]:
+    def stages(self, count: int, class_count: int, share: float = 1.0, from_noise: Sequence[str] = ()) -> list[Stage]:
         """What a settled recipe comes to on `count` images. `share` cuts it short."""
         assert self.lr is not None and self.depth_decay is not None
         size = min(self.batch_size, count)
@@ -121,6 +124,7 @@ class Recipe:
             weight_decay=self.weight_decay,
             warmup=math.ceil(self.warmup * steps),
             depth_decay=self.depth_decay,
+            from_noise=list(from_noise) if self.fit_head else [],
             augment=bool(self.augment),
             mirror=bool(self.mirror),
             adopts_statistics=self.fit_head,
@@ -142,6 +146,13 @@ class Trained:
     val_accuracy: float | None = None
     selected_on_val: bool = False
     ledger: Ledger | None = None
+
+
+def unfitted(model: Classifier, fresh: Sequence[str]) -> list[str]:
+    """Of the parameters that the base lacks, those that must learn from noise: none if they are just the head."""
+    head = {id(each) for layer in model.head.layers for each in layer.parameters()} if model.head else set()
+    parameters = dict(model.module.named_parameters())
+    return [] if all(id(parameters[name]) in head for name in fresh) else list(fresh)
 
 
 def usual_weight(model: Classifier) -> float:

@@ -15,7 +15,7 @@ from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.goals.images import ImageGoal
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel
-from unshortcut.engine.recipe import Plan, Stage, usual_weight
+from unshortcut.engine.recipe import Plan, Stage, unfitted, usual_weight
 from unshortcut.engine.steps import Diverged
 from unshortcut.engine.training import Learner, Loss, apply_temperature, layer_depths, seeded
 from unshortcut.engine.verdict import judge_of, report
@@ -220,6 +220,7 @@ class Restart:
             weight_decay=recipe.weight_decay,
             schedule="trapezoid",
             depth_decay=recipe.depth_decay,
+            from_noise=unfitted(self._model, self._job.fresh()),
             augment=bool(recipe.augment) and not is_short,
             mirror=bool(recipe.mirror),
             adopts_statistics=self._has_base,

@@ -22,7 +22,7 @@ from unshortcut.engine import ranks
 from unshortcut.engine.augmentation import crop_and_flip
 from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.network import CHUNK_SIZE, Network, batch_mean, gradient, map_images
-from unshortcut.engine.recipe import Plan, Stage
+from unshortcut.engine.recipe import RATE_FROM_NOISE, Plan, Stage
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.errors import InputError
 from unshortcut.models.batch_norm import adopting_statistics, renewing_statistics
@@ -133,7 +133,7 @@ class Learner:
             self._adopt_statistics(network)
         parameters = [each for each in network.parameters if id(each) not in self._frozen]
         betas = (0.9, 0.999 if stage.schedule == "cosine" else 0.99)
-        scales = _depth_scales(model, parameters, stage.depth_decay)
+        scales = _rate_scales(model, parameters, stage)
         stepper = Stepper(
             stage.lr,
             stage.steps,
@@ -264,9 +264,14 @@ def layer_depths(model: Classifier) -> dict[int, float]:
     return {key: min(depth, 1.0) for key, depth in depths.items()}
 
 
-def _depth_scales(model: Classifier, parameters: Sequence[Tensor], decay: float) -> list[float]:
-    depths = layer_depths(model)
-    return [decay ** (1 - round(DEPTHS * depths[id(each)]) / DEPTHS) for each in parameters]
+def _rate_scales(model: Classifier, parameters: Sequence[Tensor], stage: Stage) -> list[float]:
+    scales = {
+        key: stage.depth_decay ** (1 - round(DEPTHS * depth) / DEPTHS) for key, depth in layer_depths(model).items()
+    }
+    for name, parameter in model.module.named_parameters():
+        if name in stage.from_noise and stage.lr:
+            scales[id(parameter)] = max(RATE_FROM_NOISE / stage.lr, 1)
+    return [scales[id(each)] for each in parameters]
 
 
 def _scores(logits: Tensor, images: Images) -> Tensor:

@@ -7,6 +7,7 @@ from torch import nn
 
 from unshortcut.models.classifier import Classifier, load_weights
 from unshortcut.models.fresh import reinitialise
+from unshortcut.models.pruning import prune_like
 
 
 def untrained(model: Classifier) -> Classifier:
@@ -14,6 +15,7 @@ def untrained(model: Classifier) -> Classifier:
     twin, fresh = _twin(model.module, model.output_count), reinitialise(model.module)
     if twin is not None and _shapes(twin) == _shapes(fresh):
         load_weights(fresh, twin.state_dict())
+        prune_like(fresh, model.module)
     return Classifier(fresh, model.example)
 
 
