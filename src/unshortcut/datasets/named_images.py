@@ -1,9 +1,11 @@
 """The rows that `--images` or a filter names, with their copies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.copies import Fingerprints, Gallery, Match, find_copies, one_way_hashes
@@ -71,7 +73,10 @@ def name_images(
     gallery, outside = (prints or Fingerprints()).of(among), Gallery.of_files(named.outside if named else [])
     spared = set() if not_copies is None else _spared(among, gallery, not_copies, notes)
     found = _Found(gallery, chosen, spared)
-    matches = found.add(outside, find_copies(outside, gallery))
+    # A file that DATA holds byte for byte is searched for below, as its row.
+    in_data = torch.tensor([*map(set(gallery.hashes).__contains__, outside.hashes)], dtype=torch.bool)
+    queries = replace(outside, thumbnails=outside.thumbnails.masked_fill(in_data[:, None, None], 0))
+    matches = found.add(outside, find_copies(queries, gallery))
     _require_sure(outside, gallery, matches, found.rows, set(removed.values()))
     # A named file stands for its best match, and the other matches are copies.
     best = sorted(

@@ -59,7 +59,7 @@ class AnchoredOptions:
     anchor_steps: int = bounded(10, least=1)
 
 
-@method("anchored", "forget", needs=("head",))
+@method("anchored", "forget", needs=("head",), strict=True)
 def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     """The default for outputs: move the class's features among its rivals', and hold the other classes still."""
     # Where most classes can be neither held nor checked, drift stands in for their accuracy.

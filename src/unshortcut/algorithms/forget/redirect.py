@@ -24,7 +24,7 @@ class RedirectOptions(StepOptions):
     hold: float = bounded(2.0)
 
 
-@method("redirect", "forget", needs=("retain",))
+@method("redirect", "forget", needs=("retain",), strict=True)
 def redirect(job: Job, options: RedirectOptions) -> Outcome:
     """For image-text models: move each image's embedding onto that of the nearest image of another class."""
     network = job.network(options.layers)

@@ -17,7 +17,7 @@ class SilenceOptions:
     margin: float = bounded(12.0, above=0)
 
 
-@method("silence", "forget", needs=("head-bias",), multi_label=True)
+@method("silence", "forget", needs=("head-bias",), multi_label=True, strict=True)
 def silence(job: Job, options: SilenceOptions) -> Outcome:
     """For multi-label models: clear the label's row of the head, so that its output ignores the image."""
     head = job.model.linear_head

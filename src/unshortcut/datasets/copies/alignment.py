@@ -56,10 +56,11 @@ def align(parts: Tensor, wholes: Tensor, poses: Tensor, steps: int) -> Tensor:
 
 def least_squares(design: Tensor, target: Tensor, mask: Tensor) -> Tensor:
     """The weights of the rows of `design`, of shape (count, rows, pixels), that best give `target` under the mask."""
-    masked = design * mask[:, None]
-    gram = (masked @ design.mT).double()
-    gram = gram + torch.diag_embed(1e-5 * gram.diagonal(dim1=1, dim2=2) + 1e-6)
-    return torch.linalg.solve(gram, (masked @ target[..., None]).double())[..., 0].float()
+    # Tone curves are nearly collinear, and in float32 their sums over a page give wild weights.
+    masked = (design * mask[:, None]).double()
+    gram = masked @ masked.mT
+    gram = gram + torch.diag_embed(1e-6 * gram.diagonal(dim1=1, dim2=2) + 1e-6)
+    return torch.linalg.solve(gram, masked @ target[..., None].double())[..., 0].float()
 
 
 def similarity(first: Tensor, second: Tensor, mask: Tensor) -> Tensor:

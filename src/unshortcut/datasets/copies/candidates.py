@@ -12,15 +12,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.fft import dctn
+from scipy.fft import dct
 from torch import Tensor
 
 from unshortcut.datasets.copies.alignment import TURNS
+from unshortcut.datasets.copies.fingerprints import SIDE
 from unshortcut.progress import track
 
-_SIDE, _WAVES = 16, 8
-# How many scores are held at once.
-_BLOCK = 2**22
+_WAVES = 8
+# Among many pictures, a pass with fewer waves first shortlists this many times the candidates that are wanted.
+_ROUGH_WAVES, _SHORTLIST = 5, 4
+# How many scores are held at once, and the pictures and queries whose views then fit in the processor's cache.
+_BLOCK, _PICTURES, _QUERIES = 2**22, 128, 16
+_COSINES = torch.from_numpy(dct(np.eye(SIDE, dtype=np.float32), axis=0, norm="ortho"))
 
 
 class Candidates(NamedTuple):
@@ -54,30 +58,41 @@ def nearest_views(queries: Tensor, pictures: Tensor, count: int) -> Candidates:
     """Each picture against every view of each query, and each query against every view of each picture."""
     windows, turns = _views()
     turned = torch.stack([_sampled(queries[:, None].float(), turn)[:, 0] for turn in TURNS], 1)
-    views = _described(turned.flatten(0, 1)).unflatten(0, (len(queries), len(TURNS)))
-    ours, our_wholes = views[:, turns, windows], views[:, :, 0]
-    centred = int((turns == len(TURNS) - 1).sum())
-    scores, positions = torch.zeros(len(queries), 0), torch.zeros(len(queries), 0, dtype=torch.long)
-    for start in track(range(0, len(pictures), 512), "Looking for copies"):
-        theirs, found = _described(pictures[start : start + 512]), []
-        by_window = theirs.transpose(0, 1).flatten(0, 1).T
-        for block in torch.arange(len(queries)).split(max(1, _BLOCK // (len(theirs) * len(turns)))):
-            usual = our_wholes[block, :2] @ by_window
-            rare = our_wholes[block, 2:] @ by_window[:, : centred * len(theirs)]
-            groups = (ours[block] @ theirs[:, 0].T, usual, rare)
-            found.append(torch.stack([each.view(len(block), -1, len(theirs)).amax(1) for each in groups]).amax(0))
-        places = torch.arange(start, start + len(theirs)).expand(len(queries), -1)
-        scores, best = torch.cat([scores, torch.cat(found)], 1).topk(min(count, start + len(theirs)))
-        positions = torch.cat([positions, places], 1).gather(1, best)
+    shortlist = torch.arange(len(pictures))
+    if len(pictures) > 2 * _SHORTLIST * count * len(queries):
+        shortlist = _best(turned, pictures, _SHORTLIST * count, _ROUGH_WAVES)[1].unique()
+    scores, places = _best(turned, pictures[shortlist], count, _WAVES)
     # Which view it was is worked out for the best alone.
     chosen = []
-    for mine, wholes, places in zip(ours, our_wholes, positions, strict=True):
-        theirs = _described(pictures[places])
-        chosen.append(torch.cat([theirs[:, 0] @ mine.T, (theirs @ wholes.T)[:, windows, turns]], 1).argmax(1))
+    for query, positions in zip(turned, shortlist[places], strict=True):
+        ours, theirs = _described(query, _WAVES), _described(pictures[positions], _WAVES)
+        both = ours[windows, :, turns] @ theirs[0], (ours[0].T @ theirs)[windows, turns]
+        chosen.append(torch.cat(both).argmax(0))
     # A view of the query shows it through a turn and then a window. A turned query is the part, so its turn is undone.
     poses = torch.cat([TURNS[turns] @ _windows()[windows], _windows()[windows] @ TURNS[turns].mT])
     view = torch.stack(chosen)
-    return Candidates(scores, positions, poses[view], view >= len(turns))
+    return Candidates(scores, shortlist[places], poses[view], view >= len(turns))
+
+
+def _best(turned: Tensor, pictures: Tensor, count: int, wave_count: int) -> tuple[Tensor, Tensor]:
+    """For each query, given in its eight turns, the scores and positions of the pictures with the best views."""
+    windows, turns = _views()
+    views = _described(turned.flatten(0, 1), wave_count).permute(2, 0, 1).unflatten(0, turned.shape[:2])
+    ours, upright, sideways = views[:, turns, windows], views[:, :2, 0], views[:, 2:, 0]
+    centred = int((turns == len(TURNS) - 1).sum())
+    scores, positions = torch.zeros(len(turned), 0), torch.zeros(len(turned), 0, dtype=torch.long)
+    for start in track(range(0, len(pictures), _PICTURES), "Looking for copies"):
+        theirs, found = _described(pictures[start : start + _PICTURES], wave_count), []
+        for block in torch.arange(len(turned)).split(_QUERIES):
+            best = (ours[block] @ theirs[0]).amax(1)
+            for wholes, parts in ((upright[block], theirs), (sideways[block], theirs[:centred])):
+                each = torch.bmm(wholes.flatten(0, 1).expand(len(parts), -1, -1), parts).amax(0)
+                best = best.maximum(each.unflatten(0, wholes.shape[:2]).amax(1))
+            found.append(best)
+        places = torch.arange(start, start + theirs.shape[2]).expand(len(turned), -1)
+        scores, kept = torch.cat([scores, torch.cat(found)], 1).topk(min(count, start + theirs.shape[2]))
+        positions = torch.cat([positions, places], 1).gather(1, kept)
+    return scores, positions
 
 
 @cache
@@ -110,17 +125,20 @@ def _views() -> tuple[Tensor, Tensor]:
     return windows, turns
 
 
-def _described(thumbnails: Tensor) -> Tensor:
-    """The waves of each window on each picture."""
-    small = F.avg_pool2d(thumbnails[:, None].float(), thumbnails.shape[-1] // _SIDE).flatten(1)
-    return F.normalize(((small - small.mean(1, keepdim=True)) @ _window_waves()).view(len(small), -1, _WAVES**2), dim=2)
+def _described(thumbnails: Tensor, count: int) -> Tensor:
+    """The waves of each window on each picture, in the shape (windows, waves, pictures)."""
+    cosines = _COSINES[: 2 * count]
+    coarse = (cosines @ thumbnails.float() @ cosines.T).flatten(1)
+    found = (_window_waves(count) @ coarse.T).view(-1, count**2, len(coarse))
+    return found.mul_(found.square().sum(1, keepdim=True).clamp_(min=1e-6).rsqrt_())
 
 
 @cache
-def _window_waves() -> Tensor:
-    """Taking a window and its waves is linear, so one matrix does it for all windows."""
-    basis = torch.eye(_SIDE**2).view(1, -1, _SIDE, _SIDE)
-    return torch.cat([_waves(_sampled(basis, pose)[0], _WAVES) for pose in _windows()], 1)
+def _window_waves(count: int) -> Tensor:
+    """A window's waves are linear in twice as many of the whole picture's, so one matrix gives them all."""
+    cosines = _COSINES[: 2 * count]
+    basis = torch.einsum("ay,bx->abyx", cosines, cosines).flatten(0, 1)[None]
+    return torch.cat([_waves(_sampled(basis, pose)[0], count) for pose in _windows()], 1).T.contiguous()
 
 
 def _sampled(pictures: Tensor, pose: Tensor) -> Tensor:
@@ -129,6 +147,6 @@ def _sampled(pictures: Tensor, pose: Tensor) -> Tensor:
 
 
 def _waves(pictures: Tensor, count: int) -> Tensor:
-    cosines = torch.from_numpy(dctn(np.eye(pictures.shape[-1], dtype=np.float32), axes=0, norm="ortho"))[:count]
+    cosines = _COSINES[:count]
     steps = torch.arange(count, dtype=torch.float32)
     return (cosines @ pictures.float() @ cosines.T * torch.hypot(steps[:, None], steps)).flatten(-2)

@@ -14,9 +14,9 @@ from unshortcut.datasets.copies.alignment import align, background_share, blur, 
 # The longer side at which pictures are compared as a whole, aligned finely, and compared spot by spot.
 COARSE, MIDDLE, FINE = 80, 256, 640
 # Similarity runs up to 1. Difference is 0 where the worst spot agrees, and 1 or more where it shows something else.
-LEAST_SIMILARITY, SURE_SIMILARITY, SURE_DIFFERENCE = 0.93, 0.97, 0.5
-# On a page, a spot that differs this many times more than a sure copy's is other writing.
-OTHER_WRITING = 4
+LEAST_SIMILARITY, SURE_SIMILARITY, SURE_DIFFERENCE = 0.93, 0.97, 0.4
+# On a page, a spot that differs this many times as much as a sure copy's may is other writing.
+OTHER_WRITING = 2.5
 # A page has this share of background, and its print is legible from this longer side.
 PAGE_BACKGROUND, LEGIBLE = 0.75, 400
 # Two small silhouettes, such as two pairs of trousers, can be nearly this alike once they are aligned.
