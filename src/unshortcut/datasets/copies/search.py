@@ -60,7 +60,7 @@ def find_copies(first: Gallery, second: Gallery, skip: Set[int] = frozenset()) -
             queries = pending[start : start + _QUERIES]
             nearest = nearest_views(first.thumbnails[queries], search.distinct.thumbnails, count)
             for row, query in enumerate(track(queries, "Comparing images")):
-                aligned = search.aligned(query, Candidates(*(each[row, done:] for each in nearest)))
+                aligned = search.aligned(query, Candidates(*(each[row] for each in nearest)))
                 copies = sum(set(search.places(each.position)) <= skip or search.compare(each) for each in aligned)
                 if 4 * copies >= count - done:
                     matched.add(query)
@@ -98,6 +98,7 @@ class _Search:
         self.matches = [
             Match(ours, theirs, True) for ours, key in enumerate(first.hashes) for theirs in self._places.get(key, ())
         ]
+        self._seen: dict[int, set[int]] = defaultdict(set)
         self._query_picture = lru_cache(1)(first.picture)
 
     def places(self, position: int) -> list[int]:
@@ -105,9 +106,11 @@ class _Search:
         return self._places[self.distinct.hashes[position]]
 
     def aligned(self, query: int, nearest: Candidates) -> list[_Pair]:
-        """The candidates whose thumbnails agree with the query's once they are aligned."""
-        is_other = [self.distinct.hashes[each] != self._first.hashes[query] for each in nearest.positions.tolist()]
-        _, positions, poses, is_part = (each[(nearest.scores >= _NEAR) & torch.tensor(is_other)] for each in nearest)
+        """The new candidates whose thumbnails agree with the query's once they are aligned."""
+        seen, content = self._seen[query], self._first.hashes[query]
+        is_new = [each not in seen and self.distinct.hashes[each] != content for each in nearest.positions.tolist()]
+        seen.update(nearest.positions.tolist())
+        _, positions, poses, is_part = (each[(nearest.scores >= _NEAR) & torch.tensor(is_new)] for each in nearest)
         if not len(positions):
             return []
         ours, theirs = _softened(self._first.thumbnails[[query]]), _softened(self.distinct.thumbnails[positions])
