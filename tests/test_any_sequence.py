@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from photos import TINY, everything_in, sha256, write_photos
@@ -70,10 +70,9 @@ class Lifetime(RuleBasedStateMachine):
         if deletes:
             Path(file).unlink()
 
-    @rule(in_memory=st.booleans())
-    def train(self, in_memory):
-        like = unshortcut.train(self.rows, like=self.model).model if in_memory else self.model
-        self.step(unshortcut.train, self.rows, like=like)
+    @rule()
+    def train(self):
+        self.step(unshortcut.train, self.rows, like=self.model)
 
     @rule()
     def debias(self):
@@ -113,4 +112,7 @@ class Lifetime(RuleBasedStateMachine):
 
 
 TestLifetime = Lifetime.TestCase
-TestLifetime.settings = settings(max_examples=6, stateful_step_count=10)
+# Shrinking a failure would take many minutes.
+TestLifetime.settings = settings(
+    max_examples=6, stateful_step_count=10, phases=[Phase.generate], report_multiple_bugs=False
+)

@@ -6,9 +6,13 @@ import pickle
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from photos import COLOURS, TINY, everything_in, in_the_sums, sha256, write_photos
+from PIL import Image
+from torch.utils.data import TensorDataset
+from torchvision.transforms.functional import to_tensor
 
 import unshortcut
 
@@ -111,6 +115,16 @@ def test_removed_photos_may_be_deleted_and_no_others(tmp_path):
     Path(rows.file_name[9]).unlink()
     with pytest.raises(unshortcut.InputError, match=r"photo3\.png"):
         unshortcut.train(rows, like=out)
+
+
+def test_a_removed_image_is_recognised_in_another_form_or_the_result_is_not_exact(cleaned, rows, tmp_path):
+    Image.open(rows.file_name[0]).resize((64, 64)).save(again := tmp_path / "again.jpg", quality=90)
+    joined = pd.concat([rows[9:], rows[:1].assign(file_name=str(again), owner="new")])
+    assert unshortcut.train(joined, like=cleaned.model).record["trained_rows"] == 27
+    cropped = torch.stack([to_tensor(Image.open(file))[:, :32, 16:] for file in rows.file_name]) * 2 - 1
+    for first, is_exact in ((0, False), (9, True)):
+        tensors = TensorDataset(cropped[first:], torch.arange(first, 36) % 3)
+        assert unshortcut.train(tensors, like=cleaned.model).record["exact"] == is_exact
 
 
 def test_a_flag_of_one_value_cannot_be_repeated(model, rows, cli, tmp_path):

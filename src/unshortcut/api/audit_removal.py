@@ -9,10 +9,10 @@ from unshortcut.api.audit_models import Models
 from unshortcut.api.audit_receipt import ends_here, trainer_of
 from unshortcut.api.audit_request import Request
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.exactness import ROWS_FILE, TrainingRows
 from unshortcut.api.replay import Replay, replay
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.api.subjects import ScoredRows
+from unshortcut.api.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.auditing.attacks.registry import Access
 from unshortcut.auditing.comparison import attack_all
 from unshortcut.auditing.images.membership import audit_by_image

@@ -1,69 +1,19 @@
 """The one judge of `exact`: it looks at what went into the weights, whatever the method says of itself."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
-
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.history import UNRECOGNISED, Removal, removed_hashes
+from unshortcut.api.history import UNRECOGNISED, Removal, removed_hashes, unsettled_hashes
 from unshortcut.api.session import BoundModel, Session
+from unshortcut.api.training_rows import TrainingRows
 from unshortcut.caveats import caveat
-from unshortcut.datasets.images import Images
-from unshortcut.engine.removable import Ledger
+from unshortcut.datasets.named_images import DOUBTFUL_COPIES
 from unshortcut.models.fresh import not_redrawn
-
-ROWS_FILE = "rows.csv"
 
 BASE_SAW_THEM = caveat("base-saw-them", "missed")
 STILL_IN = caveat("removed-still-in", "missed")
 UNACCOUNTED = caveat("sums-unaccounted", "missed")
 TENSORS_CARRIED = caveat("tensors-carried", "missed")
 # Wherever in a run one of these is raised, its result is not exact.
-DOUBTS = {BASE_SAW_THEM, STILL_IN, UNACCOUNTED, TENSORS_CARRIED, UNRECOGNISED}
-
-
-@dataclass(frozen=True)
-class TrainingRows:
-    """The rows that went into a model's weights, sorted: each one's content hash, output indices and split."""
-
-    rows: list[tuple[str, str, str]]
-
-    @classmethod
-    def of(cls, session: Session, images: Images) -> Self:
-        return cls(sorted(zip(session.hashes(images), label_keys(images), images.table["split"], strict=True)))
-
-    @classmethod
-    def in_sums(cls, ledger: Ledger) -> Self:
-        labels = map(str, ledger.labels.tolist())
-        return cls(sorted((content, label, "train") for content, label in zip(ledger.contents, labels, strict=True)))
-
-    @classmethod
-    def from_bytes(cls, raw: bytes) -> Self:
-        cells = (line.split(",") for line in raw.decode().splitlines())
-        return cls([(content, label, split) for content, label, split in cells])
-
-    def to_bytes(self) -> bytes:
-        return "".join(f"{','.join(row)}\n" for row in self.rows).encode()
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.to_bytes()).hexdigest()
-
-    @property
-    def train_count(self) -> int:
-        return sum(split == "train" for _, _, split in self.rows)
-
-    def count_among(self, contents: set[str], classes: Sequence[int]) -> int:
-        """A row with several labels keeps its others when one is forgotten, so it counts by its content alone."""
-        labels = set(map(str, classes))
-        return sum(content in contents or label in labels for content, label, _ in self.rows)
-
-
-def label_keys(images: Images) -> list[str]:
-    if images.task.is_multi_label:
-        return [str(tags.nonzero()[:, 0].tolist()).replace(",", "") for tags in images.truth]
-    return list(map(str, images.labels.tolist()))
+DOUBTS = {BASE_SAW_THEM, STILL_IN, UNACCOUNTED, TENSORS_CARRIED, UNRECOGNISED, DOUBTFUL_COPIES}
 
 
 def is_exact(
@@ -86,6 +36,12 @@ def is_exact(
             STILL_IN,
             f"The result is not exact: {count:,} of the removed images still shape it. Forget them again, with DATA "
             "that holds them unchanged, or use --method retrain.",
+        )
+    if count := rows.count_among(unsettled_hashes(bound.stored.record, removal), []):
+        session.notes.add(
+            DOUBTFUL_COPIES,
+            f"The result is not exact: an earlier removal left in {count:,} images that may be copies. Repeat that "
+            "request with each of them in --images or in --not-copies.",
         )
     if base and (contents or gone):
         every = bound.every_row - bound.every_row.in_split("test")

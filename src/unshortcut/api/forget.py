@@ -16,7 +16,7 @@ from unshortcut.api.subtraction import ledger_of
 from unshortcut.api.unlearning import Means
 from unshortcut.api.user_code import is_code, load
 from unshortcut.api.user_methods import BY_TRAINER, trainer_method, user_method
-from unshortcut.datasets.named_images import ImageNames, name_images
+from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine.job import Limits
 from unshortcut.errors import InputError
 from unshortcut.models.hardware import repeatable
@@ -32,6 +32,7 @@ def forget(
     *,
     images: ImageNames = None,
     forget: str | None = None,
+    not_copies: ImageNames = None,
     access: Access | None = None,
     base: ModelSource | None = None,
     trainer: str | Callable[..., Any] | None = None,
@@ -53,6 +54,7 @@ def forget(
         classes: The classes to forget, by name or by output index.
         images: The images to forget: a folder, a file that lists them, their paths, or positions in the Dataset.
         forget: A filter that names the rows to forget, such as "owner=acme".
+        not_copies: Images that stay, however much they look like those to forget.
         access: What an attacker of the class holds. By default the "weights"; "outputs" is weaker and quicker.
         base: The weights that `model` was fine-tuned from, if they cannot be found.
         trainer: Your own `trainer(train, seed)`, which then trains the result on the rows that stay.
@@ -80,7 +82,7 @@ def forget(
     check_access(access, named, by_image)
     if named:
         build_options(named.options, options, named.name)
-    inputs = [model, images, base]
+    inputs = [model, images, not_copies, base]
     session = Session(
         data, shared, out=out, private=private, other_inputs=inputs, multi_label=not by_image, trainer=trainer
     )
@@ -101,15 +103,15 @@ def forget(
             require_fit(session, bound)
             means = replace(means, ledger=None)
         if by_image:
-            result = forget_images(session, bound, name_images(bound.every_row, images, forget, session.notes), means)
+            result = forget_images(session, bound, session.name_images(bound, images, forget, not_copies), means)
         else:
             result = forget_classes(session, bound, as_names(classes), access, drop_output, means)
     return result if receipt is None else with_receipt(session, result, model, data, base, receipt, shared)
 
 
 def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, drop_output: bool) -> bool:
-    if bool(classes) + (images is not None) + (forget is not None) != 1:
-        raise InputError("Name what to forget with one of --class, --images and --forget.")
+    if bool(classes) == (images is not None or forget is not None):
+        raise InputError("Name one of two things to forget: classes with --class, or rows with --images or --forget.")
     if drop_output and not classes:
         raise InputError("--drop-output takes out a class's output, so it needs --class.")
     return not classes

@@ -26,6 +26,8 @@ BASE_UNKNOWN = caveat("base-unknown")
 
 
 def forget_images(session: Session, bound: BoundModel, named: NamedImages, means: Means) -> Result:
+    if not len(named.rows):
+        raise InputError("Those images were removed already, and DATA no longer holds them. See audit --replay.")
     method = means.method or METHODS[FOR_SUMS if means.ledger else _default(session, bound, means)]
     options: Any = build_options(method.options, means.options, method.name)
     kept = bound.images - named.rows - bound.images.of_classes(bound.forgotten_earlier)
@@ -42,7 +44,7 @@ def forget_images(session: Session, bound: BoundModel, named: NamedImages, means
                 "This result is approximate, and was checked only against val images. Audit it with --retrain 1 "
                 "before reporting the images as removed.",
             )
-        counts = {"count": len(named.rows), "copies": named.copies}
+        counts = {"count": len(named.rows), "copies": named.copies, "matches": named.matches}
         return {"classes": [], "forget": named.filter, "images": counts, "retain_checked": bool(len(job.val))}
 
     make_job = partial(

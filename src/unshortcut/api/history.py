@@ -1,19 +1,24 @@
 """The one record of what was removed from a model: reading it, honouring it and adding to it."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import torch
 
+from unshortcut.api.contents import Contents
+from unshortcut.api.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.copies import one_way_hashes, recognise
 from unshortcut.datasets.filters import matching, parse_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.named_images import NamedImages
+from unshortcut.datasets.readers.csv_table import printable
 from unshortcut.records.public import removed_filters, removed_hashes
 
 if TYPE_CHECKING:
@@ -36,6 +41,11 @@ class Removal:
     hashed: str = "files"
     # The name and the hash of each row of DATA that goes.
     files: Sequence[dict[str, str]] = ()
+    # One-way hashes that survive re-encoding.
+    perceptual: Sequence[str] = ()
+    # The hashes of look-alikes that stay: those that may be copies, and those that the user says are none.
+    doubtful: Sequence[str] = ()
+    not_copies: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -48,10 +58,27 @@ class Removal:
         named: NamedImages | None = None,
     ) -> Self:
         """`rows` go, with those in `named` and the named files that lie outside DATA."""
-        rows = rows + (named.rows - rows) if named else rows
-        hashes = session.hashes(rows)
+        unnamed = rows - named.rows if named else rows
+        rows = unnamed + named.rows if named else rows
+        hashes, every = session.hashes(rows), replace(rows, rows=torch.arange(rows.total_rows))
         files = [{"name": name, "sha256": each} for name, each in zip(rows.table["file_name"], hashes, strict=True)]
-        return cls(classes, filters, [*hashes, *(named.hashes if named else [])], hashed_kind(rows), files)
+        perceptual = (
+            one_way_hashes([session.prints.of(unnamed)], session.prints.of(every - rows)) if len(unnamed) else []
+        )
+        removal = cls(classes, filters, hashes, hashed_kind(rows), files, perceptual)
+        if named is None:
+            return removal
+
+        def matched(verdict: str) -> list[str]:
+            names = {match["file_name"] for match in named.matches if match["verdict"] == verdict}
+            return (
+                session.hashes(every[np.array([printable(name) in names for name in every.table["file_name"]])])
+                if names
+                else []
+            )
+
+        alike = {"doubtful": matched("doubtful"), "not_copies": matched("not-a-copy")}
+        return replace(removal, images=[*hashes, *named.hashes], perceptual=[*perceptual, *named.perceptual], **alike)
 
     def __bool__(self) -> bool:
         return bool(self.classes or self.filters or self.images)
@@ -60,40 +87,66 @@ class Removal:
         """This removal's place in the history of the model that `record` describes."""
         what = {"classes": list(self.classes), "filters": list(self.filters), "images": sorted(set(self.images))}
         rows = {"count": len(self.files), "files": list(self.files), "hashed": self.hashed}
+        rows |= {key: list(getattr(self, key)) for key in ("perceptual", "doubtful", "not_copies")}
         how = {key: record[key] for key in ("method", "exact", "goal_met")}
         when = datetime.now(UTC).isoformat(timespec="seconds")
         return {"when": when, **what, **rows, **how, "weights_before": before, "weights_after": after}
 
 
 def hashed_kind(images: Images) -> str:
-    return "items" if images.decoder.listing.fetch_item else "files"
+    listing, names = images.decoder.listing, images.table["file_name"][:1]
+    return (
+        "items" if listing.items and any(not isinstance(listing.original(name), bytes) for name in names) else "files"
+    )
 
 
-def removed_rows(record: Record, images: Images, hashes: Callable[[], list[str]], notes: Notes) -> Images:
-    """The rows that a filter in the record names, or whose content it lists. `hashes` gives one per image."""
+def removed_rows(
+    record: Record, store: Mapping[str, bytes], images: Images, contents: Contents, notes: Notes
+) -> Images:
+    """The rows whose content the history lists, also re-encoded, and those that one of its filters names."""
     removed = np.zeros(len(images), dtype=bool)
     entries = [entry for entry in record.get("history", []) if entry["images"]]
-    readable = [entry for entry in entries if entry["hashed"] == hashed_kind(images)]
-    if entries:
-        known = removed_hashes(record)
-        removed |= np.array([content in known for content in hashes()])
-    unmatched = [entry for entry in entries if entry not in readable and not entry["filters"]]
-    for entry in unmatched[:1]:
-        notes.add(
-            UNRECOGNISED,
-            f"Images were removed from this model as {entry['hashed']}, and DATA holds {hashed_kind(images)}, so "
-            "they cannot be recognised. Make sure that DATA lacks them.",
-        )
+    if known := removed_hashes(record):
+        removed |= np.array([content in known for content in contents.hashes(images)])
+    if perceptual := [each for entry in entries for each in entry.get("perceptual", [])]:
+        removed[recognise(contents.prints.of(images), perceptual)] = True
     for text in removed_filters(record):
         conditions = parse_filter(text)
         if conditions.keys() <= set(images.table.columns):
             removed |= matching(images.table, conditions)
-        elif not any(text in entry["filters"] for entry in readable):
+        elif not any(text in entry["filters"] for entry in entries):
             notes.add(
                 UNRECOGNISED,
-                f"The rows {text} were removed from this model, and DATA lacks the column that names them.",
+                f"The rows {text} were removed from this model, and DATA lacks their column.",
             )
+    count = sum(entry["count"] for entry in entries)
+    if removed.sum() < count and _is_in_another_form(entries, store, images[~removed], contents):
+        notes.add(
+            UNRECOGNISED,
+            f"DATA is in another form than the model was trained on, and {removed.sum():,} of the {count:,} images "
+            "that were removed are recognised in it. Give DATA as it was, or take the others out of it. If it is other "
+            "data, pass --history none.",
+        )
     return images[removed]
+
+
+def _is_in_another_form(entries: list[Record], store: Mapping[str, bytes], rest: Images, contents: Contents) -> bool:
+    """Whether the rows that stayed are not recognised either, and DATA has room for the removed ones beside them."""
+    if ROWS_FILE not in store:
+        return any((entry["hashed"] == "items") != bool(rest.decoder.listing.items) for entry in entries)
+    stayed = TrainingRows.from_bytes(store[ROWS_FILE])
+    given = rest - rest.in_split("test") if len(stayed.rows) > stayed.train_count else rest.in_split("train")
+    recognised = {content for content, _, _ in stayed.rows}.intersection(contents.hashes(given))
+    return len(given) > len(stayed.rows) > 2 * len(recognised)
+
+
+def unsettled_hashes(record: Record, removal: Removal) -> set[str]:
+    """Doubtful copies that earlier removals left in, and that the user has not called different images since."""
+    entries = record.get("history", [])
+    doubtful, settled = (
+        {each for entry in entries for each in entry.get(key, [])} for key in ("doubtful", "not_copies")
+    )
+    return doubtful - settled - {*removal.not_copies, *removal.doubtful}
 
 
 def deleted_rows(record: Record, listing: Listing) -> np.ndarray:

@@ -8,9 +8,9 @@ import torch
 
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.environment import environment
-from unshortcut.api.exactness import ROWS_FILE, TrainingRows, label_keys
 from unshortcut.api.recipes import rebuild
 from unshortcut.api.session import BoundModel, Session
+from unshortcut.api.training_rows import ROWS_FILE, TrainingRows, label_keys
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
@@ -58,7 +58,7 @@ def replay(session: Session, bound: BoundModel, base: BaseFinder, gone: Images) 
     if start == "base" and base.digest != base_digest:
         return Replay(False, None, "The base is not the one that the record names.")
     rows = _rows_that_stay(session, bound, gone, count=made.get("row_count"))
-    if (found := TrainingRows.of(session, rows)).digest != rows_digest:
+    if (found := TrainingRows.of(rows, session.hashes(rows))).digest != rows_digest:
         return Replay(
             False,
             None,

@@ -10,9 +10,11 @@ from torch import nn
 from unshortcut import records
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.environment import environment, library_versions
-from unshortcut.api.exactness import ROWS_FILE, TrainingRows, is_exact
+from unshortcut.api.exactness import is_exact
 from unshortcut.api.history import Removal
 from unshortcut.api.session import BoundModel, Session
+from unshortcut.api.training_rows import ROWS_FILE, TrainingRows
+from unshortcut.datasets.copies import FINGERPRINTS_FILE
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
 from unshortcut.engine.removable import LEDGER_FILE, Ledger
@@ -66,7 +68,13 @@ def finish(
     stored, names, dropped = bound.stored, bound.classes.names, sorted({*bound.dropped, *drop})
     record = {"format_version": records.FORMAT_VERSION, **fields, "task": bound.images.task.name}
     record["decoding"] = asdict(bound.images.decoder.decoding)
-    rows = TrainingRows.in_sums(ledger) if ledger else None if kept is None else TrainingRows.of(session, kept)
+    rows = (
+        TrainingRows.in_sums(ledger)
+        if ledger
+        else None
+        if kept is None
+        else TrainingRows.of(kept, session.hashes(kept))
+    )
     record["replay"] = _replay(session, record, rows, base)
     record["trained_rows"] = rows.train_count if rows and fields["exact"] else stored.record.get("trained_rows")
     if fields["exact"] and rows:
@@ -83,7 +91,10 @@ def finish(
         record["history"].append(removal.entry(record, record["hashes"]["weights"], weights_hash(module)))
     record |= {**session.notes.described, "device": str(session.device), "versions": library_versions()}
     # Any change to the weights but a subtraction leaves the sums behind.
-    files = {name: raw for name, raw in bound.store.items() if name != LEDGER_FILE}
+    files = {name: raw for name, raw in bound.store.items() if name not in (LEDGER_FILE, FINGERPRINTS_FILE)}
+    # A fingerprint is close to a thumbnail, so a removed image's goes with it.
+    if kept is not None and (prints := session.prints.saved(kept)):
+        files[FINGERPRINTS_FILE] = prints
     if ledger:
         files[LEDGER_FILE] = ledger.to_bytes()
     if rows and (ledger or names_removed_rows(record)):

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch.utils.data import Dataset
 
+from unshortcut.api.contents import Contents
 from unshortcut.api.history import deleted_rows, removed_rows, renamed
 from unshortcut.api.shared import DEFAULTS, Shared
 from unshortcut.api.stores import MISSING_STORE, NO_HISTORY, files_inside, find_store, wanted_digest, without_store
@@ -17,11 +18,12 @@ from unshortcut.api.tasks import task_of, with_negative
 from unshortcut.api.trainers import Trainer
 from unshortcut.api.user_code import Code, load
 from unshortcut.caveats import Notes, caveat
-from unshortcut.datasets.copies import hashes_of
+from unshortcut.datasets.copies import FINGERPRINTS_FILE
 from unshortcut.datasets.decoder import Decoder, Decoding
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames, read_label_map
 from unshortcut.datasets.listing import Listing
+from unshortcut.datasets.named_images import ImageNames, NamedImages, name_images
 from unshortcut.datasets.sources import read_listing
 from unshortcut.engine import ranks
 from unshortcut.engine.checkpoints import Checkpoints
@@ -35,7 +37,7 @@ from unshortcut.models.loading import ModelHints, ModelSource, PathLike, hints_a
 from unshortcut.models.stored import StoredModel, weights_hash
 from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
-from unshortcut.records.public import names_removed_rows
+from unshortcut.records.public import names_removed_rows, removed_hashes
 
 DataSource = PathLike | pd.DataFrame | Dataset[Any] | Mapping[str, Dataset[Any] | pd.DataFrame]
 Names = str | int | Iterable[str | int] | None
@@ -128,7 +130,8 @@ class Session:
         if not reads_test:
             self.listing = self.listing.without_test()
         self._reads_test, self._serves_multi_label = reads_test, multi_label
-        self._hashes: dict[str, str] = {}
+        self._contents = Contents()
+        self.hashes, self.prints = self._contents.hashes, self._contents.prints
         self.checkpoints = Checkpoints(self.output, self.hashes)
         self._decoders: dict[tuple[Preprocessing | None, Decoding], Decoder] = {}
         self._store_files: dict[str | None, dict[str, bytes]] = {}
@@ -165,6 +168,7 @@ class Session:
         stored = self._with_carried(stored, carried) if carried else stored
         stored, files, lacks_store = self._with_store(stored)
         self.protect([stored.record.get("base")])
+        self.prints.load(files.get(FINGERPRINTS_FILE))
         if not self._decoders:
             self._settle_rows(stored.record, files)
         dropped = {each["index"]: each["name"] for each in stored.record.get("dropped_outputs", [])}
@@ -200,9 +204,7 @@ class Session:
             # The module has had another head put on it, so only the removed rows still apply.
             stored = replace(stored, record=stored.record | {"forgotten_classes": [], "dropped_outputs": []})
         images = Images.bind(decoder, classes, task)
-        removed = removed_rows(
-            stored.record, images, lambda: self.hashes(images), self.notes if self._learns else Notes()
-        )
+        removed = removed_rows(stored.record, files, images, self._contents, self.notes if self._learns else Notes())
         if not self._reads_test:
             images -= images.in_split("test")
         if len(removed) and not self._reads_test:
@@ -212,12 +214,18 @@ class Session:
             images -= removed
         return BoundModel(stored, model, classes, images, removed, stored_hash, files, lacks_store)
 
-    def hashes(self, images: Images) -> list[str]:
-        """The content hash of each image, computed once."""
-        names = list(images.table["file_name"])
-        fresh = [place for place, name in enumerate(names) if name not in self._hashes]
-        self._hashes |= zip((names[place] for place in fresh), hashes_of(images[fresh]), strict=True)
-        return [self._hashes[name] for name in names]
+    def name_images(
+        self, bound: BoundModel, names: ImageNames, text: str | None = None, not_copies: ImageNames = None
+    ) -> NamedImages:
+        """The rows of a request, for a verb that removes them. It may name removed files that were deleted."""
+        entries = bound.stored.record.get("history", [])
+        removed = {content: content for content in removed_hashes(bound.stored.record)}
+        removed |= {each["name"]: each["sha256"] for entry in entries for each in entry["files"]}
+        named = name_images(
+            bound.every_row, names, text, self.notes, prints=self.prints, removed=removed, not_copies=not_copies
+        )
+        named.admit_doubts(self.notes)
+        return named
 
     def in_content_order(self, images: Images) -> Images:
         """The same in any DATA that holds these images, whatever their names and whichever rows stand among them."""
@@ -249,10 +257,13 @@ class Session:
             self.listing = replace(self.listing, table=self.listing.table[~deleted])
         if self.listing.table.empty:
             raise InputError("Every image in DATA was removed from the model and deleted. Name the images that stay.")
-        if not (self._learns and LEDGER_FILE in files and len(tests := self._test_rows)):
+        summed = set(Ledger.from_bytes(files[LEDGER_FILE]).contents if LEDGER_FILE in files else ())
+        # Only a model that goes back to release 0.1 is decoded in full.
+        if not Decoding.of(record).draft:
+            self._contents.accept_item_hashes(summed | removed_hashes(record))
+        if not (self._learns and summed and len(tests := self._test_rows)):
             return
-        summed = set(Ledger.from_bytes(files[LEDGER_FILE]).contents).difference(self._hashes_in(self.listing.table))
-        if summed:
+        if summed := summed.difference(self._hashes_in(self.listing.table)):
             tests = tests[[bool(self.listing.fetch_item) or Path(name).is_file() for name in tests["file_name"]]]
             tests = tests[np.isin(self._hashes_in(tests), list(summed))]
             self.listing = replace(self.listing, table=pd.concat([self.listing.table, tests]))

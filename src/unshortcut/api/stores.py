@@ -48,7 +48,8 @@ def find_store(source: ModelSource, stored: StoredModel, history: PathLike | Non
         return Store.open(folder), folder
     if carried and carried.store:
         return carried.store, None
-    beside = store_beside(Path(source).expanduser(), digest) if digest and _is_path(source) else None
+    place = source if _is_path(source) else stored.address
+    beside = store_beside(Path(place).expanduser(), digest) if digest and place else None
     return Store.open(beside) if beside else None, beside
 
 

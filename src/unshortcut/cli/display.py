@@ -13,6 +13,8 @@ from rich.text import Text
 
 from unshortcut.benchmark.output import text as bench_text
 
+MATCHES_SHOWN = 20
+
 
 class NoteFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -56,6 +58,14 @@ def record(content: dict[str, Any], out: Path | None) -> None:
             ["On training images" if "train_accuracy" in figures else "On validation data", "%"],
             ([key.replace("_", " "), number(value, 2 if "auc" in key else 1)] for key, value in figures.items()),
         )
+    if matches := [each for each in content.get("images", {}).get("matches", []) if not each["same_bytes"]]:
+        rows = (
+            [each["file_name"], each["of"], f"{each['similarity']:.3f}", each["verdict"]]
+            for each in matches[:MATCHES_SHOWN]
+        )
+        table(["Matched by content", "Like", "Similarity", "Verdict"], rows)
+        if len(matches) > MATCHES_SHOWN:
+            line(f"The private store's history.json lists all {len(matches):,}.")
     if content.get("accuracy_change") is not None:
         line(_accuracy_change(content))
     if content["job"] == "forget":

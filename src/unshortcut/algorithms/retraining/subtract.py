@@ -29,7 +29,7 @@ def subtract(job: Job, options: SubtractOptions) -> Outcome:
     leaving = of_classes | torch.isin(ledger.rows, job.to_forget.rows)
     if not leaving.any():
         raise InputError(
-            "None of these images is in the model's sums: they were removed already, it was not trained on them, "
+            "None of these images is in the model's sums: they were removed already, it never learned from them, "
             "or the files have changed since."
         )
     images, staying = replace(job.to_forget, rows=ledger.rows[leaving]), ledger.rows[~leaving]

@@ -19,6 +19,9 @@ def forget(
         list[str] | None, Option(metavar="FILE|FOLDER", help="The images to forget: a folder, or a list. Repeatable.")
     ] = None,
     forget: Annotated[str | None, Option(metavar="FILTER", help="The rows to forget, such as owner=acme.")] = None,
+    not_copies: Annotated[
+        list[str] | None, Option(metavar="FILE|FOLDER", help="Look-alikes that are no copies, and stay. Repeatable.")
+    ] = None,
     access: Annotated[
         str | None,
         Option(metavar="weights|outputs", help="What an attacker of the class holds. By default the weights."),
