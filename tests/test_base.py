@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,12 @@ import torchvision
 from huggingface_hub import constants
 from safetensors.torch import save_file
 from test_model_folders import open_vit, save_vit
-from tiny import ARCHITECTURES, patterns, transformer
+from tiny import ARCHITECTURES, patterns, trained, transformer
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
 
+import unshortcut
 from unshortcut import InputError
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.session import Session
@@ -128,6 +130,23 @@ def test_a_recorded_base_that_is_gone_is_a_problem_and_a_missed_guess_is_none(tm
     assert lost() is None and "does not exist" in lost.problem and "--base none" in lost.problem
     for fine in (finder(transformer(), "none", record=record), finder(ARCHITECTURES["resnet"]())):
         assert (fine(), fine.problem) == (None, None)
+
+
+@pytest.mark.parametrize("method", ["rewind", "retrain"])
+def test_noise_never_stands_in_for_a_recorded_base(method, tmp_path):
+    data, base = patterns(8, 0), ARCHITECTURES["resnet"](7)
+    torch.save(base.state_dict(), tmp_path / "base.pt")
+    torch.save(trained(lambda: descendant(base), data, 20).state_dict(), tmp_path / "best.pt")
+    flags = {"arch": "test_resnet", "base": tmp_path / "base.pt", "out": tmp_path / "once"}
+    once = unshortcut.forget(tmp_path / "best.pt", data, 0, method="mask-logit", **flags)
+    assert (
+        finder(once.out).name
+        == finder(shutil.copy(once.out / "best.pt", tmp_path / "v2.pt")).name
+        == str(flags["base"])
+    )
+    flags["base"].unlink()
+    with pytest.raises(InputError, match=r"base\.pt cannot be used: it does not exist"):
+        unshortcut.forget(once.out, data, 1, method=method)
 
 
 def test_a_pruned_models_base_is_pruned_as_far_by_its_own_weights():

@@ -82,6 +82,25 @@ def test_a_pruned_model_comes_back_as_sparse(is_permanent, method):
     assert not any(each._backward_hooks for each in result.model.parameters())
 
 
+def test_a_pruned_model_with_statistics_in_a_buffer_is_retrained_exactly_and_replays():
+    class Centred(Plain):
+        def forward(self, inputs):
+            return super().forward(inputs - self.centre)
+
+    data = {"train": patterns(20, 0), "val": patterns(10, 1), "test": patterns(5, 2)}
+    centre, options = data["train"].tensors[0].mean((0, 2, 3), keepdim=True), {"epochs": 3, "lr": 3e-3}
+    model = Centred()
+    model.register_buffer("centre", centre)
+    model = trained(lambda: model, data["train"])
+    prune.l1_unstructured(model.hidden, "weight", 0.5)
+    result = unshortcut.forget(model, data, 0, method="retrain", options=options)
+    assert result.record["exact"] and not result.model.centre.any()
+    assert unshortcut.audit(result.model, data, 0, replay=True)["replay"]["matches"]
+    model.register_buffer("centre", centre, persistent=False)
+    record = unshortcut.forget(model, data, 0, method="retrain", options=options).record
+    assert not record["exact"] and "centre" in " ".join(record["missed"])
+
+
 def test_a_layer_that_was_set_by_hand_is_not_taken_for_pruned():
     module = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 4))
     nn.init.eye_(module[0].weight), nn.init.zeros_(module[1].weight)

@@ -82,7 +82,7 @@ class ModelHints:
     def preprocessing(
         self,
         defaults: Mapping[str, Any],
-        notes: Notes,
+        notes: Notes | None,
         own: Mapping[str, Any] | None = None,
         origin: object = "the model",
     ) -> Preprocessing:
@@ -96,6 +96,8 @@ class ModelHints:
             given["input_size"] = (channels, self.size, self.size)
         given = {key: value for key, value in given.items() if not (self.is_borrowed and key in own)}
         preprocessing = Preprocessing.from_config({**defaults, **own, **given}, "--size or --preprocess")
+        if notes is None:
+            return preprocessing
         stated = Preprocessing.from_config({**defaults, **given, **own}, origin)
         if changed := [key for key in _KEYS if _differ(getattr(preprocessing, key), getattr(stated, key))]:
             used, passed = (

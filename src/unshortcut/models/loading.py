@@ -158,6 +158,7 @@ def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredMo
     id2label = getattr(getattr(module, "config", None), "id2label", None) or {}
     own_names = stated_names(module) or names_in(id2label)
     names = hints.names_with(own_names, {}, "the module", notes)
+    preprocessing: Preprocessing | None
     # A timm module has the settings of its pretrained weights, whatever it was trained with since.
     if hints.size or hints.preprocess:
         preprocessing = hints.preprocessing(settings, notes)

@@ -15,7 +15,6 @@ from torch import nn
 
 from unshortcut.errors import InputError, first_line, impostor
 from unshortcut.models.formats.tag import Tag
-from unshortcut.models.fresh import reinitialise
 from unshortcut.preprocessing import Preprocessing
 
 Record = Mapping[str, Any]
@@ -38,18 +37,9 @@ class Format:
         return {}
 
     @property
-    def pretrained_name(self) -> str | None:
-        """The timm weights that training this architecture starts from, if there are any."""
-        return None
-
-    @property
     def architecture(self) -> str | None:
         """Its name in timm or torchvision, as `--arch` takes it."""
-        return self.pretrained_name
-
-    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
-        """The same architecture as before it saw the user's data."""
-        return reinitialise(module)
+        return None
 
 
 @dataclass

@@ -111,8 +111,8 @@ def stated_bases(stored: StoredModel) -> list[str]:
     """What the model's record, adapter config or card says that it was fine-tuned from."""
     if named := stored.record.get("base"):
         return [named]
-    if (stored.record.get("recipe") or {}).get("pretrained") and "." in (stored.format.pretrained_name or ""):
-        return [str(stored.format.pretrained_name)]
+    if (stored.record.get("recipe") or {}).get("pretrained") and "." in (stored.format.architecture or ""):
+        return [str(stored.format.architecture)]
     if stored.adapted:
         return [stored.adapted]
     folder = getattr(stored.module, "name_or_path", None)

@@ -103,11 +103,11 @@ class Architecture:
             key = re.sub(old, new, key)
         return key.replace("_orig_mod.", "")
 
-    def build(self, class_count: int, size: tuple[int, int, int], pretrained: bool = False) -> nn.Module:
+    def build(self, class_count: int, size: tuple[int, int, int]) -> nn.Module:
         channels, side, _ = size
         if self.is_timm:
             arguments = size_arguments(self.name, side) | {"in_chans": channels} | self.options
-            return create_timm(self.name, class_count, pretrained, arguments)
+            return create_timm(self.name, class_count, False, arguments)
         name = self.name.removeprefix(TORCHVISION)
         arguments = {"image_size": side} if name.startswith("vit_") else {}
         arguments |= {"init_weights": False} if self.name in _TRANSFORM_INPUT else {}

@@ -12,9 +12,9 @@ from unshortcut.models.formats.checkpoint import CheckpointFormat, load_checkpoi
 from unshortcut.models.formats.checkpoint_file import CheckpointFile, read_checkpoint
 from unshortcut.models.formats.image_processors import imitate, load_processor
 from unshortcut.models.formats.metadata import Description, describe, describe_beside
-from unshortcut.models.formats.onnx import OnnxFormat, OnnxModule
+from unshortcut.models.formats.onnx import OnnxModule
 from unshortcut.models.hints import ModelHints
-from unshortcut.models.stored import StoredModel
+from unshortcut.models.stored import Format, StoredModel
 
 DESCRIBED = caveat("description-read")
 
@@ -31,30 +31,26 @@ def from_checkpoint(path: Path, hints: ModelHints, notes: Notes) -> StoredModel:
     else:
         own = describe(file.metadata) | describe(_wrapper_statistics(file))
     beside = Description() if ours else describe_beside(path)
-    problems = []
-    for arch in _architectures(
-        path, hints, ours, own | beside, is_timms="args" in file.metadata and file.metadata.get("version") == 2
-    ):
-        trial = Notes()
+    described, problems = own | beside, []
+    is_timms = "args" in file.metadata and file.metadata.get("version") == 2
+    for arch in _architectures(path, hints, ours, described, is_timms):
         try:
-            preprocessing = hints.preprocessing(arch.settings, trial, (own | beside).settings, path.name)
-            stored = load_checkpoint(path, file, arch, preprocessing, trial)
+            preprocessing = hints.preprocessing(arch.settings, None, described.settings)
+            stored = load_checkpoint(path, file, arch, preprocessing, notes)
             break
         except InputError as error:
             problems.append(error)
     else:
         raise problems[0]
-    for text, kind in trial.items():
-        notes.add(kind, text)
+    # Only now is it known whose defaults were assumed.
+    hints.preprocessing(arch.settings, notes, described.settings, path.name)
     count = cast(CheckpointFormat, stored.format).count
     names = hints.names_with(own.names_for(count), record, path.name, notes) or beside.names_for(count)
-    read = ["the architecture"] * (hints.arch is None) + ["the class names"] * bool(names and hints.labels is None)
-    read += list((own | beside).settings) if not (hints.size or hints.preprocess) else []
-    if read and not ours and not hints.is_borrowed:
-        notes.add(
-            DESCRIBED,
-            f"Read {', '.join(read)} from {path.name}{' and the files beside it' * (beside != Description())}.",
-        )
+    read = {"architecture": hints.arch is None, "class names": names and hints.labels is None}
+    read |= dict.fromkeys(described.settings, not (hints.size or hints.preprocess))
+    if any(read.values()) and not ours and not hints.is_borrowed:
+        where = path.name + " or the files beside it" * (beside != Description())
+        notes.add(DESCRIBED, f"Read from {where}: {', '.join(key for key in read if read[key])}.")
     return replace(stored, names=names, record=record)
 
 
@@ -69,11 +65,11 @@ def from_onnx(path: Path, hints: ModelHints, notes: Notes) -> StoredModel:
     if path.with_name("preprocessor_config.json").exists():
         require_extra("transformers", "transformers", f"The image processor beside {path}")
         found = imitate(load_processor(str(path.parent)), config.get("num_channels", 3), str(path), notes)
-        preprocessing = type(found)(**asdict(hints.preprocessing({}, notes, asdict(found), path.name)))
-        return StoredModel(module, OnnxFormat(), names, preprocessing)
+        joined = hints.preprocessing({}, notes, asdict(found), path.name)
+        return StoredModel(module, Format(), names, type(found)(**asdict(joined)))
     is_picture = module.takes_pictures or own.settings
     preprocessing = hints.preprocessing(module.defaults, notes, own.settings, path.name) if is_picture else None
-    return StoredModel(module, OnnxFormat(), names, preprocessing)
+    return StoredModel(module, Format(), names, preprocessing)
 
 
 def _architectures(

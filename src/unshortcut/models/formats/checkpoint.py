@@ -18,7 +18,6 @@ from unshortcut.models.formats.architectures import Architecture
 from unshortcut.models.formats.checkpoint_file import CheckpointFile, Place, is_averaged
 from unshortcut.models.formats.metadata import brought_up_to_date
 from unshortcut.models.formats.tag import Tag
-from unshortcut.models.pruning import prune_like
 from unshortcut.models.stored import Format, Record, StoredModel
 from unshortcut.preprocessing import Preprocessing
 
@@ -51,7 +50,6 @@ class CheckpointFormat(Format):
     preprocessing: Preprocessing
     # Those that get the new weights. The first was read.
     copies: list[WeightsCopy]
-    heads: list[str]
     # How many outputs the file has, and each present output's place among them. None if it was put back.
     count: int
     outputs: list[int | None]
@@ -85,21 +83,8 @@ class CheckpointFormat(Format):
         return torch.zeros_like(value) if value.ndim > 1 else value
 
     @property
-    def pretrained_name(self) -> str | None:
-        return self.arch.name if self.arch.is_timm else None
-
-    @property
     def architecture(self) -> str | None:
         return self.arch.name
-
-    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
-        state = module.state_dict()
-        fresh = self.arch.build(
-            count_outputs(state, self.heads[-1]) or class_count, self.preprocessing.input_size, pretrained
-        )
-        alter(fresh, state, self.heads)
-        prune_like(fresh, module)
-        return fresh
 
 
 def load_checkpoint(
@@ -144,7 +129,7 @@ def load_checkpoint(
         )
     written = _twins(file, copy, copies, notes)
     count = count_outputs(weights, heads[-1]) or 2
-    stored_as = CheckpointFormat(file, variant, None, preprocessing, written, heads, count, list(range(count)))
+    stored_as = CheckpointFormat(file, variant, None, preprocessing, written, count, list(range(count)))
     return StoredModel(module, stored_as, None, preprocessing, mark=file.tag.mark)
 
 

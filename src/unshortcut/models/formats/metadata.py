@@ -86,7 +86,7 @@ def describe(metadata: Mapping[str, Any]) -> Description:
 
 def describe_beside(file: Path) -> Description:
     """The files that people save next to a checkpoint. One that cannot be read may be anything, and is passed over."""
-    beside = {}
+    beside: dict[str, Any] = {}
     for name in (*_NAME_FILES, "config.json"):
         with suppress(OSError, ValueError, RecursionError):
             text = file.with_name(name).read_text(encoding="utf-8-sig")

@@ -9,19 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unshortcut.errors import InputError, first_line, require_extra
-from unshortcut.models.stored import Format, unreadable
+from unshortcut.models.stored import unreadable
 
 _INPUT_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16, "tensor(double)": torch.float64}
 # Operators that pass their input's values on.
 _PASSING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "QuantizeLinear", "DequantizeLinear"}
-
-
-class OnnxFormat(Format):
-    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
-        raise InputError(
-            "An ONNX file can only be queried, so it cannot be trained again. "
-            "Pass the model that it was exported from as --original, or a reference as --retrained."
-        )
 
 
 class OnnxModule(nn.Module):

@@ -15,7 +15,6 @@ from unshortcut.errors import InputError, first_line, unknown
 from unshortcut.models.classifier import MULTI_LABEL_TYPE
 from unshortcut.models.formats.checkpoint_file import read_checkpoint, refuse_unsafe_pickles
 from unshortcut.models.formats.tag import Tag
-from unshortcut.models.pruning import prune_like
 from unshortcut.models.stored import Format, Record, StoredModel, unreadable
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.records import write_json
@@ -38,16 +37,9 @@ class TimmFormat(Format):
         return dict(self.recorded)
 
     @property
-    def pretrained_name(self) -> str | None:
+    def architecture(self) -> str | None:
         tag = self.config.get("pretrained_cfg", {}).get("tag")
         return self.config["architecture"] + (f".{tag}" if tag else "")
-
-    def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:
-        name = self.pretrained_name if pretrained else self.config["architecture"]
-        # Not `class_count`, which is 2 for a single logit.
-        fresh = create_timm(str(name), module.num_classes, pretrained, self.config.get("model_args") or {})
-        prune_like(fresh, module)
-        return fresh
 
 
 def load_timm(address: str, config: dict[str, Any], origin: Path, notes: Notes) -> StoredModel:

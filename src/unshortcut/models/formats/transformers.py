@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, require_extra
 from unshortcut.models.formats.image_processors import imitate, load_processor
 from unshortcut.models.formats.tag import Tag, tag_files
-from unshortcut.models.pruning import prune_like
 from unshortcut.models.stored import Format, Record, StoredModel, unreadable
 
 
@@ -23,11 +20,6 @@ class TransformersFormat(Format):
         self.processor.save_pretrained(folder)
         tag_files(folder, Tag.of(mark, record))
         return dict(self.recorded)
-
-    def untrained(self, module: Any, class_count: int, pretrained: bool) -> nn.Module:
-        fresh = type(module)(module.config)
-        prune_like(fresh, module)
-        return fresh
 
 
 def load_transformers(address: str, notes: Notes) -> StoredModel:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from unshortcut.caveats import Notes
 from unshortcut.errors import InputError, first_line
@@ -34,12 +33,6 @@ class ZeroShotFormat(Format):
             part.save_pretrained(folder)
         tag_files(folder, Tag.of(mark, record))
         return {"prompts": self.names, **self.recorded}
-
-    def untrained(self, module: nn.Module, class_count: int, pretrained: bool) -> nn.Module:
-        raise InputError(
-            "An image-text model learned from its makers' data, so it cannot be trained again on DATA. "
-            "Leave retraining out, or fine-tune a classifier with train."
-        )
 
 
 def is_zero_shot(config: dict[str, Any]) -> bool:
