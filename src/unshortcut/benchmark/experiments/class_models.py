@@ -23,7 +23,6 @@ from unshortcut.errors import unknown
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
 
-DATASETS = ("bar", "bar-dinov2", "cifar10", "cifar10-scratch", "fashion", "leaves", "leaves-scratch")
 PROFILES = ("small", "full")
 _RECIPES: dict[str, dict[str, Any]] = {
     "bar": {"size": 64},
@@ -34,6 +33,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
     "leaves": {"size": 32, "epochs": 4},
     "leaves-scratch": TINY_RECIPE,
 }
+DATASETS = tuple(_RECIPES)
 _FULL: dict[str, dict[str, Any]] = {"bar": {"size": 96}, "bar-dinov2": {"size": 224}}
 # The small profile's images of each class.
 PER_CLASS = {"train": 500, "val": 100, "test": 200}
@@ -49,7 +49,7 @@ class ClassModels:
         labels = sorted(set(self._session.listing.table["label"]))
         for name in set(run.classes) - set(labels):
             raise unknown(f"class of {run.dataset}", name, labels)
-        self.classes = run.classes or labels
+        self.classes, self.is_tiny = run.classes or labels, _RECIPES[run.dataset] == TINY_RECIPE
         self._rows: dict[str, ScoredRows] = {}
 
     @cached_property

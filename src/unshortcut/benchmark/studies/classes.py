@@ -1,6 +1,7 @@
 """Forgetting a class, on one set of models: is the audit right about retrainings, disguises and the defaults?"""
 
 from collections.abc import Iterator
+from itertools import permutations
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from unshortcut.api.forget import forget
 from unshortcut.benchmark.experiments.class_models import DATASETS, PROFILES, ClassModels, Measured
 from unshortcut.benchmark.experiments.disguises import Disguiser
+from unshortcut.benchmark.experiments.replays import TABLE, replays
 from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
 
@@ -15,32 +17,31 @@ _VERDICTS = {"outputs": COLUMNS["access.outputs"], "weights": COLUMNS["access.we
 _ALONE = {"alone": Column("Without --original", "forgotten", None)}
 _ACCURACY = {"accuracy": Column("RA less retrained's", "higher")}
 TABLES = {
-    "honest": ("Each retraining, audited against the next seed's", _VERDICTS | _ALONE | _ACCURACY),
+    "honest": ("Each retraining, audited against each of the others", _VERDICTS | _ALONE | _ACCURACY),
     "disguises": ("Disguises, which must not pass", _VERDICTS | _ALONE),
+    "replays": TABLE,
     "methods": ("The defaults", _VERDICTS | _ACCURACY | {"goal": COLUMNS["goal"]}),
 }
-# The profile "small" disguises only this many classes of each ResNet, and runs all but the default with one seed.
+# The profile "small" disguises only this many classes of each ResNet, and runs the methods with one seed.
 SMALL_DISGUISED = 1
-# It retrains with the first seeds only, except on the embedded images, where that is cheap.
+# It retrains with the first seeds only, except for the tiny network, where that is cheap.
 SMALL_REFERENCES = 2
 
 
 @study("classes", datasets=DATASETS, tables=TABLES, seeds=3, profiles=PROFILES)
 def classes(run: Run) -> Iterator[Line]:
     models, is_small = ClassModels(run), run.profile == "small"
-    retrained_seeds = run.seeds[:SMALL_REFERENCES] if is_small and run.dataset != "fashion" else run.seeds
+    retrained_seeds = run.seeds[:SMALL_REFERENCES] if is_small and not models.is_tiny else run.seeds
     for place, name in enumerate(models.classes):
         references = [models.retrained(name, seed) for seed in retrained_seeds]
-        for turn, seed in enumerate(retrained_seeds if len(references) > 1 else []):
-            following = references[(turn + 1) % len(references)]
-            yield Line("honest", name, seed, _compared(models, name, references[turn], [following]))
+        for (seed, honest), (_, other) in permutations(zip(retrained_seeds, references, strict=True), 2):
+            yield Line("honest", name, seed, _compared(models, name, honest, [other]))
         if not is_small or (place < SMALL_DISGUISED and run.dataset != "bar-dinov2"):
             yield from _disguises(models, name, references[0])
-        for seed in run.seeds:
+            yield from replays(run, name, models.original_folder, models.manifest, classes=name)
+        for seed in run.seeds[:1] if is_small else run.seeds:
             rewound = _forgotten(models, name, seed, "rewind", access="weights")
             yield _line(models, name, seed, "rewind", rewound, references)
-            if is_small and seed != run.seeds[0]:
-                continue
             alone = _forgotten(models, name, seed, "alone", access="outputs")
             yield _line(models, name, seed, "anchored, class alone", alone, references)
 

@@ -15,6 +15,7 @@ from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.attacks.registry import Access
+from unshortcut.benchmark.experiments import image_verdicts
 from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
 from unshortcut.datasets.sources import read_listing
@@ -25,8 +26,8 @@ SHARE, OWNED, TURNS = 0.05, 40, 20
 REQUESTS = {"share": "5%", "owner": "one owner's 40"}
 RESNET, DINO = "resnet18.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 SIZES = {"small": {"cifar10": 32, "cub": 64}, "full": {"cifar10": 96, "cub": 224}}
-# The embedded data only shows that the study runs.
-TINY = TINY_RECIPE | {"epochs": 3}
+# The embedded data only shows that the study runs. In 20 epochs, the tiny network learns BAR's images by heart.
+TINY = {"fashion": TINY_RECIPE | {"epochs": 3}, "bar-scratch": TINY_RECIPE | {"epochs": 20}}
 DINO_SIZES = {"small": 70, "full": 224}
 # The small profile's images for each class.
 PER_CLASS = {"train": 500, "val": 0, "test": 200}
@@ -52,13 +53,19 @@ TABLES = {
 }
 
 
-@study("images", datasets=("fashion", "cifar10", "cub"), tables=TABLES, profiles=("small", "full"))
+@study(
+    "images",
+    datasets=("fashion", "cifar10", "cub", "bar-scratch"),
+    tables=TABLES | image_verdicts.TABLES,
+    profiles=("small", "full"),
+)
 def images(run: Run) -> Iterator[Line]:
-    """--only DATASET/PART picks parts. The small profile leaves in-a-row and DINOv2 to be asked for."""
-    usual = ["removal", "exact"] + (["in-a-row", "dinov2"] if run.profile == "full" else [])
+    """--only DATASET/PART picks parts. The small profile leaves in-a-row, DINOv2 and verdicts to be asked for."""
+    usual = ["removal", "exact"] + (["in-a-row", "dinov2", "verdicts"] if run.profile == "full" else [])
     for seed in run.seeds:
         trial = _Trial(run, seed, run.model(f"rows-{seed}", partial(_write_rows, run, seed)) / "manifest.csv")
         parts = {"removal": trial.removal, "in-a-row": trial.in_a_row, "exact": trial.exact, "dinov2": trial.dinov2}
+        parts["verdicts"] = trial.verdicts
         for part in set(run.classes) - parts.keys():
             raise unknown("part of the study images", part, parts)
         for part in run.classes or usual:
@@ -87,7 +94,7 @@ class _Trial:
     @property
     def recipe(self) -> dict[str, Any]:
         size = SIZES[self.run.profile].get(self.run.dataset)
-        return {"arch": RESNET, "size": size} if size else TINY
+        return {"arch": RESNET, "size": size} if size else TINY[self.run.dataset]
 
     def removal(self) -> Iterator[Line]:
         # One reference lacks both requests' images. Its seed is nobody else's.
@@ -111,6 +118,11 @@ class _Trial:
         models = {"at_once": self._forgotten("share", original, "request=share"), "in_a_row": model}
         measured = self._kept("in-a-row", lambda: {name: self._accuracy(each) for name, each in models.items()})
         yield Line("in-a-row", "default", self.seed, measured)
+
+    def verdicts(self) -> Iterator[Line]:
+        """It trains with several seeds of its own, so it runs once."""
+        if self.seed == self.run.seeds[0]:
+            yield from image_verdicts.image_verdicts(self.run, self._trained("original"), self.rows)
 
     def exact(self) -> Iterator[Line]:
         yield self._exact(self.recipe, self._trained("original"))
