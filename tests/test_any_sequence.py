@@ -60,8 +60,8 @@ class Lifetime(RuleBasedStateMachine):
     @rule(place=st.integers(0, 14), by_filter=st.booleans(), deletes=st.booleans())
     def forget(self, place, by_filter, deletes):
         file = self.rows.file_name[row := self.staying()[place]]
-        self.rows.loc[row, "owner"] = f"person{row}"
-        request = {"forget": f"owner=person{row}"} if by_filter else {"images": [file]}
+        self.rows.loc[row, "owner"] = f"customer{row}"
+        request = {"forget": f"owner=customer{row}"} if by_filter else {"images": [file]}
         has_sums = Path(f"{self.model}.private/removable.sums").exists()
         is_summed = has_sums and self.hashes[row] in self.summed()
         result = self.step(unshortcut.forget, self.model, self.rows, method=None if is_summed else "retrain", **request)
@@ -107,7 +107,7 @@ class Lifetime(RuleBasedStateMachine):
     def nothing_removed_is_in_the_sums_or_in_what_ships(self):
         removed, shipped = {self.hashes[row] for row in self.removed}, everything_in(self.model)
         assert removed.isdisjoint(self.summed())
-        assert b"person" not in shipped and not any(each.encode() in shipped for each in removed)
+        assert b"customer" not in shipped and not any(each.encode() in shipped for each in removed)
         assert removed == {each for entry in unshortcut.read(self.model)["history"] for each in entry["images"]}
 
 
