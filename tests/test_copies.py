@@ -102,6 +102,15 @@ def test_forms_on_one_template_are_no_copies(gallery, fields):
     assert find_duplicates(gallery([form(3, fields)]), data) == []
 
 
+@pytest.mark.parametrize("side", [32, 96])
+def test_two_shots_of_one_object_are_no_copies(gallery, side):
+    scene = np.full((side, side, 3), 50.0)
+    scene[side // 4 : side // 2, side // 3 : -side // 4] = 220
+    noises = np.random.default_rng(0).normal(0, 10, (4, *scene.shape))
+    shots = [Image.fromarray((scene + noise).clip(0, 255).astype("uint8")) for noise in noises]
+    assert verdicts(gallery(shots[:1]), gallery([recompressed(shots[0], 85), *shots[1:]])) == [(0, 0, True)]
+
+
 @pytest.fixture(scope="module")
 def clothes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clothes")

@@ -20,6 +20,7 @@ __all__ = ["DOUBTFUL_COPIES", "ImageNames", "NamedImages", "name_images"]
 COPIES = caveat("copies-included")
 OTHER_SPELLINGS = caveat("other-spellings")
 DOUBTFUL_COPIES = caveat("doubtful-copies", "missed")
+KNOWN_BY_BYTES = caveat("known-by-bytes-alone")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class NamedImages:
     perceptual: list[str]
     # Each row that was matched by content, with its scores. Its `verdict` is "copy", "doubtful" or "not-a-copy".
     matches: list[dict[str, Any]]
+    # How many of the pictures have no one-way hash.
+    unhashed: int
 
     @property
     def doubtful(self) -> list[dict[str, Any]]:
@@ -42,6 +45,12 @@ class NamedImages:
 
     def admit_doubts(self, notes: Notes) -> None:
         """For a verb that removes the rows: a doubtful copy that stays is a missed goal."""
+        if self.unhashed:
+            notes.add(
+                KNOWN_BY_BYTES,
+                f"{self.unhashed:,} of the removed images are too plain, or too like images that stay, for a one-way "
+                "hash. If they join DATA again, they are known only as the same files.",
+            )
         if self.doubtful:
             listed = some_of([f"{match['file_name']} (like {Path(match['of']).name})" for match in self.doubtful])
             notes.add(
@@ -97,9 +106,12 @@ def name_images(
         notes.add(COPIES, f"Copies of the named images count too. DATA has {copies:,}, such as {shown}.")
     staying = gallery[[place for place in range(len(gallery)) if place not in found.rows]]
     hashes = sorted({*gallery[rows].hashes, *outside.hashes, *(named.deleted if named else ())})
-    return NamedImages(
-        among[rows], hashes, copies, text, one_way_hashes([gallery[rows], outside], staying), found.matches
-    )
+    going = [gallery[rows], outside]
+    perceptual = one_way_hashes(going, staying)
+    pictures = {
+        content for each in going for content, small in zip(each.hashes, each.thumbnails, strict=True) if small.any()
+    }
+    return NamedImages(among[rows], hashes, copies, text, perceptual, found.matches, len(pictures) - len(perceptual))
 
 
 class _Found:

@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from unshortcut.datasets.copies.alignment import align, background_share, blur, least_squares, similarity, warp
+from unshortcut.datasets.copies.alignment import TURNS, align, background_share, blur, least_squares, similarity, warp
 
 # The longer side at which pictures are compared as a whole, aligned finely, and compared spot by spot.
 COARSE, MIDDLE, FINE = 80, 256, 640
 # Similarity runs up to 1. Difference is 0 where the worst spot agrees, and 1 or more where it shows something else.
 LEAST_SIMILARITY, SURE_SIMILARITY, SURE_DIFFERENCE = 0.93, 0.97, 0.4
+# Without a crop or a tilt, chance has less room.
+SAME_VIEW_SIMILARITY = 0.9
+SHARED_TEXTURE, SHARED_TEXTURE_OF_SILHOUETTES = 0.87, 0.92
 # On a page, a spot that differs this many times as much as a sure copy's may is other writing.
 OTHER_WRITING = 2.5
 # A page has this share of background, and its print is legible from this longer side.
@@ -23,8 +26,8 @@ PAGE_BACKGROUND, LEGIBLE = 0.75, 400
 ALIKE_ALIGNED = 0.997
 # A silhouette's copy is this much nearer than its look-alikes are, and at least this similar.
 STANDS_OUT, SAME_SILHOUETTE = 0.07, 0.98
-# The variance, in grey levels, below which a spot counts as flat.
-_FLAT = 100.0
+# The variance, in grey levels, below which a spot counts as flat, and its detail as rounding.
+_FLAT, _FAINT = 100.0, 1.5
 _LUMA = torch.tensor([0.299, 0.587, 0.114]).view(1, 3, 1, 1)
 
 
@@ -37,7 +40,10 @@ class Scores(NamedTuple):
 def compare(part: Image.Image, whole: Image.Image, pose: Tensor) -> Scores | None:
     """`pose` says roughly where `part` lies in `whole`."""
     coarse = fine = _Overlay(part, whole, pose, COARSE, steps=3)
-    if coarse.similarity < LEAST_SIMILARITY or coarse.is_recoloured:
+    least, sure = (
+        (SAME_VIEW_SIMILARITY,) * 2 if _is_same_view(coarse.pose, 0.02) else (LEAST_SIMILARITY, SURE_SIMILARITY)
+    )
+    if coarse.similarity < least or coarse.is_recoloured or coarse.shared_texture < SHARED_TEXTURE:
         return None
     for longest, steps in ((MIDDLE, 3), (FINE, 2)):
         fine = _Overlay(part, whole, fine.pose, longest, steps, like=coarse) if fine.is_reduced else fine
@@ -46,8 +52,9 @@ def compare(part: Image.Image, whole: Image.Image, pose: Tensor) -> Scores | Non
         allowed = SURE_DIFFERENCE * (min(1, fine.side / LEGIBLE) ** 2 if is_page and not fine.is_reduced else 1)
         if is_page and fine.difference > OTHER_WRITING * allowed:
             return None
-    is_sure = coarse.similarity >= SURE_SIMILARITY and fine.difference <= allowed
-    return Scores(coarse.similarity, fine.difference, is_sure)
+    # Below the usual similarity, only an error that is spread evenly, as JPEG's is, leaves no doubt.
+    allowed /= 1 if coarse.similarity >= SURE_SIMILARITY else 4
+    return Scores(coarse.similarity, fine.difference, coarse.similarity >= sure and fine.difference <= allowed)
 
 
 def compare_silhouettes(part: Image.Image, whole: Image.Image, pose: Tensor, crowd: float) -> Scores | None:
@@ -55,16 +62,18 @@ def compare_silhouettes(part: Image.Image, whole: Image.Image, pose: Tensor, cro
 
     `crowd` is how far its look-alikes are, as 1 less their correlation.
     """
-    if (pose - pose.round()).abs().max() < 0.08 and pose.round().abs().sum() == 3:
-        same = _Overlay(part, whole, pose.round(), COARSE, steps=0)
-        if (
-            same.similarity >= np.clip(1 - STANDS_OUT * crowd, SAME_SILHOUETTE, ALIKE_ALIGNED)
-            and not same.is_recoloured
-        ):
-            return Scores(same.similarity, same.difference, same.difference <= SURE_DIFFERENCE)
-    moved = _Overlay(part, whole, pose, COARSE, steps=3)
-    is_alike = moved.similarity >= ALIKE_ALIGNED and not moved.is_recoloured
-    return Scores(moved.similarity, moved.difference, False) if is_alike else None
+    least = np.clip(1 - STANDS_OUT * crowd, SAME_SILHOUETTE, ALIKE_ALIGNED)
+    for is_same_view in (True, False) if _is_same_view(pose, 0.08) else (False,):
+        seen = _Overlay(part, whole, pose.round() if is_same_view else pose, COARSE, steps=0 if is_same_view else 3)
+        is_alike = seen.similarity >= (least if is_same_view else ALIKE_ALIGNED) and not seen.is_recoloured
+        if is_alike and seen.shared_texture >= SHARED_TEXTURE_OF_SILHOUETTES:
+            return Scores(seen.similarity, seen.difference, is_same_view and seen.difference <= SURE_DIFFERENCE)
+    return None
+
+
+def _is_same_view(pose: Tensor, tolerance: float) -> bool:
+    """Whether the pose only mirrors, or turns by right angles."""
+    return bool(((TURNS - pose).abs().amax((1, 2)) < tolerance).any())
 
 
 class _Overlay:
@@ -103,6 +112,13 @@ class _Overlay:
         mean = (self.target + self._fitted) / 2
         variance = blur((self.target.square() + self._fitted.square()) / 2, 2.0) - blur(mean, 2.0).square()
         return (error / (variance + _FLAT)).max().item()
+
+    @property
+    def shared_texture(self) -> float:
+        """The similarity when faint detail counts as much as strong edges. Two shots of one object share only edges."""
+        details = (each - blur(each, 2.0) for each in (self.target, self._fitted))
+        ours, theirs = (self._mask * each / (blur(each.square(), 2.0) + _FAINT).sqrt() for each in details)
+        return F.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item()
 
     @property
     def is_recoloured(self) -> bool:
