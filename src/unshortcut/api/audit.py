@@ -116,7 +116,7 @@ def audit(
     _check_arguments(retrain, access, seconds, trainer is not None and not (retrain or replay))
     inputs = [model, original, *given, base, images, shortcuts]
     session = Session(data, shared, out=out, other_inputs=inputs, reads_test=True, multi_label=True, trainer=trainer)
-    columns = session.listing.attribute_columns(as_names(attributes))
+    columns, listed = session.listing.attribute_columns(as_names(attributes)), session.listing.files
     with repeatable(session.seed, session.device):
         models = Models.open(session, model, original, given)
         audited, reach, data_hash = models.audited, models.access(session, access), session.listing.verify()
@@ -124,7 +124,7 @@ def audit(
             _refuse_for_multi_label({"--forget": forget, "--retrain": retrain, "--shortcuts": shortcuts})
         if at_chance := misfit(audited):
             session.notes.add(AT_CHANCE, at_chance)
-        request = named_request(session, audited, names, images, of_images)
+        request = named_request(session, audited, names, images, of_images, listed)
         wants_verdict = replay or (retrain and not conditions) or any(each.bound == FORGOTTEN for each in requirements)
         request = whole_history(session, audited) if wants_verdict and not request else request
         biased = _biased_rows(audited, conditions, is_required=of_images is None)

@@ -85,8 +85,12 @@ class Adviser:
         model = audit["models"]["model"]
         if model.get("only_answer") is not None:
             yield Step("Do not use this model. If it came from unlearning, go back to the original and lower the rate.")
-        elif audit["shortcuts"] is not None:
-            yield Step("Compare the pictures below. Where the cue still changes the answers, run unshortcut debias.")
+        elif audit["shortcuts"]:
+            for each in audit["shortcuts"]:
+                if each["untested"]:
+                    yield Step(f"Add what it takes to test {each['column']}. {each['untested']}")
+            if audit["reliance"] is not None:
+                yield Step("Compare the answers below. Where a cue still changes them, run unshortcut debias.")
         elif "per_label" in model:
             yield Step("Add --class to check that a label is forgotten, or --attribute to compare groups.")
         elif not audit["attributes"]:
@@ -110,7 +114,7 @@ class Adviser:
 
     @property
     def _untrainable(self) -> str | None:
-        return self.removal.untrainable or self.removal.base_doubt
+        return self.removal.untrainable or self.removal.reference_doubt
 
     @property
     def _can_train(self) -> bool:

@@ -29,7 +29,8 @@ def receipt(model: object, audited: BoundModel, base: dict[str, Any] | None) -> 
 
 
 def trainer_of(record: dict[str, Any]) -> str | None:
-    return ((record.get("replay") or {}).get("plan") or {}).get("trainer")
+    plan = (record.get("replay") or {}).get("plan") or {}
+    return plan.get("trainer") if plan.get("start") == "trainer" else None
 
 
 def ends_here(audited: BoundModel) -> bool:

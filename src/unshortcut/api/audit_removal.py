@@ -23,6 +23,9 @@ from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
 from unshortcut.records.public import names_removed_rows, removed_hashes
 
+# What a history entry holds about each image. The receipt lists the files, and the rest stays in the store.
+_PER_IMAGE = ("files", "perceptual", "doubtful", "not_copies")
+
 
 @dataclass
 class RemovalAudit:
@@ -43,14 +46,18 @@ class RemovalAudit:
 
     @cached_property
     def base_doubt(self) -> str | None:
+        return self.base.doubt(self.request.rows, self.classes)
+
+    @property
+    def reference_doubt(self) -> str | None:
         """A trainer chooses its own start, so the base that we find says nothing of its results."""
-        return None if self.session.trainer else self.base.doubt(self.request.rows, self.classes)
+        return None if self.session.trainer else self.base_doubt
 
     @property
     def described_base(self) -> dict[str, Any] | None:
         """The base, where the model or the verdict rests on one."""
         is_used = self.request.classes or self.has_trained or self.models.audited.stored.record.get("exact")
-        if self.session.trainer or not (is_used and self.base()):
+        if trainer_of(self.models.audited.stored.record) or not (is_used and self.base()):
             return None
         return {"name": self.base.name, "digest": self.base.digest, "doubt": self.base_doubt}
 
@@ -90,7 +97,7 @@ class RemovalAudit:
         references = [each for role, each in subjects.items() if role.startswith("retrained")]
         compared = {role: subjects[role] for role in figures}
         obstacle = misfit or (rows.seen if rows.split == "train" else None)
-        obstacle = obstacle or (self.base_doubt if self.has_trained else None)
+        obstacle = obstacle or (self.reference_doubt if self.has_trained else None)
         result: dict[str, Any] = {"by_class": {}}
         if rows.names and audited.images.task.is_multi_label:
             result["by_class"] = label_verdicts(compared, figures, self.access, proof)
@@ -163,7 +170,7 @@ def judge_images(
     for each in found["scores"]:
         each |= {"sha256": hashes[each["position"]], "recorded": hashes[each["position"]] in recorded}
     history = [
-        {key: len(value) if key == "images" else value for key, value in entry.items() if key != "files"}
+        {key: len(value) if key == "images" else value for key, value in entry.items() if key not in _PER_IMAGE}
         for entry in record.get("history", [])
     ]
     named = zip(rows.table["file_name"], hashes.values(), strict=True)

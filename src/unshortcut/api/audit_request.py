@@ -1,6 +1,8 @@
 """What an audit's verdict is about: the classes and images that were named, or all that the record lists."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from unshortcut.api.session import BoundModel, Session
@@ -8,7 +10,7 @@ from unshortcut.datasets.filters import format_filter, matching, parse_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.errors import InputError
-from unshortcut.records.public import removed_filters
+from unshortcut.records.public import removed_filters, removed_hashes
 
 # A file's `name`, which release 0.1 did not record, and its `sha256`.
 File = dict[str, str | None]
@@ -35,8 +37,14 @@ def recorded_files(entry: dict[str, Any]) -> list[File]:
 
 
 def named_request(
-    session: Session, audited: BoundModel, classes: list[str], images: ImageNames, text: str | None
+    session: Session,
+    audited: BoundModel,
+    classes: list[str],
+    images: ImageNames,
+    text: str | None,
+    listed: Collection[str] = (),
 ) -> Request:
+    """`listed` are DATA's files, with those that were removed and deleted."""
     rows, history = audited.every_row - audited.every_row.in_split("test"), audited.stored.record.get("history", [])
     if images is None and text is None:
         return Request(classes, rows[:0], [])
@@ -51,8 +59,16 @@ def named_request(
         if not (conditions.keys() <= {*rows.table} and matching(rows.table, conditions).any()):
             named = rows[[at for at, each in enumerate(session.hashes(rows)) if each in wanted]]
             return _request(session, classes, named, files)
-        return _request(session, classes, name_images(rows, None, text, session.notes).rows, files)
-    found = name_images(rows, images, text, session.notes)
+        return _request(
+            session, classes, name_images(rows, None, text, session.notes, prints=session.prints).rows, files
+        )
+    removed = {each: each for each in removed_hashes(audited.stored.record)}
+    removed |= {file["name"]: file["sha256"] for entry in history for file in entry["files"]}
+    # DATA's folder may have moved since, so a deleted file is also known by the end of its path.
+    by_end = {Path(name).parts[-2:]: content for name, content in removed.items()}
+    deleted = {*listed} - {*session.listing.files}
+    removed |= {name: by_end[end] for name in deleted if (end := Path(name).parts[-2:]) in by_end}
+    found = name_images(rows, images, text, session.notes, prints=session.prints, removed=removed)
     return _request(session, classes, found.rows, [file for file in files if file["sha256"] in found.hashes])
 
 

@@ -1,7 +1,7 @@
 """An audit's references: checking the ones that were given, and training more."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,7 @@ def train_references(
                 raise InputError(f"A reference could not be trained by the model's recipe. {trained.missed[0]}")
         record: dict[str, Any] = {"format_version": records.FORMAT_VERSION, "job": "train", "method": "train"}
         record |= {"seed": seed, "seconds": time.perf_counter() - start, "recipe": recipe}
-        record |= {"exact": True, "goal_met": True, "task": kept.task.name}
+        record |= {"exact": True, "goal_met": True, "task": kept.task.name, "decoding": asdict(kept.decoder.decoding)}
         record |= {"forgotten_classes": [template.classes.name(index) for index in gone]}
         record |= {"base": template.stored.record["base"]} if "base" in template.stored.record else {}
         # Whatever is trained like this reference must leave the same rows out.

@@ -57,7 +57,7 @@ class ScoredRows:
             if not len(scored.of_classes([index])):
                 name = audited.classes.name(index)
                 raise InputError(f"DATA has no {self.split} images of {name!r}. Add some to audit it.")
-        self.copies, self.duplicates = copies_across(scored, train, val)
+        self.copies, self.duplicates = copies_across(scored, train, val, self.session.prints)
         gone = set(audited.removed.rows.tolist())
         self.duplicates["examples"] = [e for e in self.duplicates["examples"] if e["train_position"] not in gone]
         self._unread = {column: int((scored.table[column] == UNREAD).sum()) for column in self.columns}

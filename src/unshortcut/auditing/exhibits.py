@@ -1,5 +1,6 @@
 """The images that a report shows. Nothing here talks to other ranks, so one rank can compute it alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,8 @@ class Exhibits:
     explanations: dict[str, Explanation]
     # The images that the audit lists, by position in DATA.
     pictures: dict[int, Tensor]
+    # For each shortcut, the rows of its experiment: a title, pictures, and each model's answers by its role.
+    shortcuts: Sequence[Sequence[tuple[str, Tensor, dict[str, list[str]]]]] = ()
 
 
 def exhibits(

@@ -12,16 +12,36 @@ from torch import Tensor
 from unshortcut.auditing.exhibits import Exhibits
 
 SIDE = 192
+# Large enough to see a marker of a few pixels.
+LARGE_SIDE = 416
 HEAT_OPACITY = 0.7
 
 
-def data_uri(pixels: Tensor) -> str:
+def data_uri(pixels: Tensor, longest: int = SIDE) -> str:
     """`pixels` is (3, height, width), from 0 to 1."""
     picture = Image.fromarray(pixels.nan_to_num().mul(255).round().byte().permute(1, 2, 0).numpy())
-    size = [max(round(side * SIDE / max(picture.size)), 1) for side in picture.size]
+    size = [max(round(side * longest / max(picture.size)), 1) for side in picture.size]
     file = io.BytesIO()
     picture.resize((size[0], size[1]), Image.Resampling.BICUBIC).save(file, "JPEG", quality=88)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def shortcut_panels(exhibits: Exhibits) -> list[list[dict[str, Any]]]:
+    return [
+        [
+            {
+                "title": title,
+                "pictures": [data_uri(_in_colour(each), LARGE_SIDE) for each in pictures],
+                "answers": answers,
+            }
+            for title, pictures, answers in rows
+        ]
+        for rows in exhibits.shortcuts
+    ]
+
+
+def _in_colour(pixels: Tensor) -> Tensor:
+    return pixels.clamp(0, 1).expand(3, -1, -1)
 
 
 def grad_cam_panel(exhibits: Exhibits) -> dict[str, Any] | None:

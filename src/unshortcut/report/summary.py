@@ -64,7 +64,8 @@ def _removed(audit: dict[str, Any]) -> str:
 def _of_shortcuts(audit: dict[str, Any], overall: str) -> Summary:
     tested = [each for each in audit["shortcuts"] if each["effect"] is not None]
     if not tested:
-        return Summary("No shortcut could be tested.", f"The model is right on {overall}.")
+        cause = "" if audit["shortcuts"] else "The discovery confirmed none. "
+        return Summary("No shortcut could be tested.", f"{cause}The model is right on {overall}.")
     top = max(tested, key=lambda each: each["effect"])
     before = "" if top["original_effect"] is None else f" It moved the original's by {top['original_effect']:.1f}."
     return Summary(

@@ -73,7 +73,7 @@ def glance_rows(audit: dict[str, Any], models: dict[str, Figures]) -> list[Row]:
         return (row.cells["model"].value or 0) - (row.cells.get("retrained", Entry(0, None)).value or 0)
 
     # The attacks that speak most against the model, so that the top of the page never flatters it.
-    by_access = (attack_rows(audit, models, access) for access in audit["access"])
+    by_access = (attack_rows(audit, models, access) for access in audit["access"] if "retrained" in models)
     return rows(("forget_accuracy", "retain_accuracy"), models) + [max(each, key=lead) for each in by_access if each]
 
 
