@@ -197,6 +197,9 @@ def test_the_other_librarys_weights_are_found_too():
     model = torchvision.models.resnet18()
     model.load_state_dict(base.state_dict())
     assert finder(descendant(model)).name == "resnet18.a2_in1k"
+    published = finder(model)
+    assert (published(), published.problem) == (None, None)
+    assert "The model is resnet18.a2_in1k itself" in " ".join(published._session.notes)
 
 
 CARDS = {

@@ -137,7 +137,10 @@ class BaseFinder:
         if base := search.among(likely_bases(stored)):
             notes.add(BASE_FOUND, f"The model descends from {base.name}, so that is taken as its base.")
             return base
-        if self._stated and not search.met_itself:
+        if search.itself:
+            notes.add(BASE_NOT_FOUND, f"The model is {search.itself} itself, unchanged, so it has no base.")
+            return None
+        if self._stated:
             self._problem = f"{search.failure} {_FIX}"
         if search.failures:
             tried = f" Nor can {', '.join(list(search.failures)[1:])}." if len(search.failures) > 1 else ""

@@ -34,8 +34,8 @@ class Search:
     stored: StoredModel
     head: Collection[nn.Module]
     failures: dict[str, str] = field(default_factory=dict)
-    # Whether a source held the model's very weights.
-    met_itself: bool = False
+    # The source that held the model's very weights, if one did.
+    itself: str | None = None
 
     def among(self, sources: Sequence[ModelSource]) -> Base | None:
         """Of those at hand, the one whose early layers are most like the model's. Else the first download that fits."""
@@ -43,9 +43,9 @@ class Search:
         remote = [each for each in named if _is_published(each) and not published.is_on_disk(str(each))]
         found = [base for each in named if each not in remote and (base := self._try(each))]
         for each in remote[:MOST_DOWNLOADS]:
-            if not found and not self.met_itself and (base := self._try(each)):
+            if not found and not self.itself and (base := self._try(each)):
                 found.append(base)
-        return None if self.met_itself else max(found, key=lambda base: base.descent.likeness, default=None)
+        return None if self.itself else max(found, key=lambda base: base.descent.likeness, default=None)
 
     @property
     def failure(self) -> str:
@@ -68,7 +68,7 @@ class Search:
             weights, names = read_source(source, self.stored)
             descent = trace_descent(self.stored.module, self.head, weights)
             if descent.is_same:
-                self.met_itself = True
+                self.itself = name or "given"
                 raise InputError("it is the model itself")
             if self.stored.names and "LABEL_0" not in names and set(self.stored.names) <= set(names):
                 raise InputError("it was trained on the model's own classes, so it knows whatever the model knows")
