@@ -49,7 +49,7 @@ class ClassModels:
         labels = sorted(set(self._session.listing.table["label"]))
         for name in set(run.classes) - set(labels):
             raise unknown(f"class of {run.dataset}", name, labels)
-        self.classes, self.is_tiny = run.classes or labels, _RECIPES[run.dataset] == TINY_RECIPE
+        self.classes = run.classes or labels
         self._rows: dict[str, ScoredRows] = {}
 
     @cached_property

@@ -24,17 +24,14 @@ TABLES = {
 }
 # The profile "small" disguises only this many classes of each ResNet, and runs the methods with one seed.
 SMALL_DISGUISED = 1
-# It retrains with the first seeds only, except for the tiny network, where that is cheap.
-SMALL_REFERENCES = 2
 
 
 @study("classes", datasets=DATASETS, tables=TABLES, seeds=3, profiles=PROFILES)
 def classes(run: Run) -> Iterator[Line]:
     models, is_small = ClassModels(run), run.profile == "small"
-    retrained_seeds = run.seeds[:SMALL_REFERENCES] if is_small and not models.is_tiny else run.seeds
     for place, name in enumerate(models.classes):
-        references = [models.retrained(name, seed) for seed in retrained_seeds]
-        for (seed, honest), (_, other) in permutations(zip(retrained_seeds, references, strict=True), 2):
+        references = [models.retrained(name, seed) for seed in run.seeds]
+        for (seed, honest), (_, other) in permutations(zip(run.seeds, references, strict=True), 2):
             yield Line("honest", name, seed, _compared(models, name, honest, [other]))
         if not is_small or (place < SMALL_DISGUISED and run.dataset != "bar-dinov2"):
             yield from _disguises(models, name, references[0])

@@ -18,9 +18,11 @@ from unshortcut.auditing.attacks.registry import Access
 from unshortcut.benchmark.experiments import image_verdicts
 from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run, study
+from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.datasets.sources import read_listing
 from unshortcut.errors import unknown
 from unshortcut.models.hardware import repeatable
+from unshortcut.outputs import OutputFolder
 
 SHARE, OWNED, TURNS = 0.05, 40, 20
 REQUESTS = {"share": "5%", "owner": "one owner's 40"}
@@ -80,9 +82,9 @@ def _write_rows(run: Run, seed: int, out: Path) -> None:
     table = table.assign(request="none", turn="none")
     table.loc[drawn[:OWNED], "request"], table.loc[share, "request"] = "owner", "share"
     table.loc[share, "turn"] = [str(place % TURNS) for place in range(len(share))]
-    out.mkdir(parents=True)
-    table[table["request"] == "owner"].to_csv(out / "owner.csv", index=False)
-    table.to_csv(out / "manifest.csv", index=False)
+    with OutputFolder(out, overwrite=False).writing() as folder:
+        write_csv(table[table["request"] == "owner"], folder / "owner.csv")
+        write_csv(table, folder / "manifest.csv")
 
 
 @dataclass(frozen=True)
