@@ -114,17 +114,23 @@ def test_two_shots_of_one_object_are_no_copies(gallery, side):
 @pytest.fixture(scope="module")
 def clothes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clothes")
-    write_fashion(folder, ("trouser", "pullover"))
+    write_fashion(folder, ("trouser", "ankle boot"))
     return Gallery.of_files(sorted(map(str, (folder / "images").iterdir())))
 
 
-def test_look_alike_clothes_are_no_copies_and_their_re_encodings_are(clothes, gallery):
-    chosen = list(range(0, 800, 80))
+def test_look_alike_clothes_are_no_copies(clothes):
+    chosen = list(range(0, 800, 40))
     assert verdicts(clothes[chosen], clothes) == [(place, index, True) for place, index in enumerate(chosen)]
-    copies = gallery(recompressed(clothes.picture(index, 28).resize((40, 40)), 80) for index in chosen)
+    assert find_duplicates(clothes[list(range(0, 800, 2))], clothes[list(range(1, 800, 2))]) == []
+
+
+@pytest.mark.parametrize(("side", "quality"), [(28, 80), (28, None), (64, 80), (21, None)])
+def test_re_encoded_and_resized_clothes_are_found(clothes, gallery, side, quality):
+    chosen = list(range(400, 800, 20))
+    resized = (clothes.picture(index, 28).resize((side, side)).convert("RGBA") for index in chosen)
+    copies = gallery(recompressed(each.convert("RGB"), quality) if quality else each for each in resized)
     assert verdicts(copies, clothes) == [(place, index, True) for place, index in enumerate(chosen)]
     assert [match.second for match in find_duplicates(copies, clothes)] == chosen
-    assert find_duplicates(clothes[list(range(0, 800, 2))], clothes[list(range(1, 800, 2))]) == []
 
 
 @pytest.mark.parametrize("noise", [0, 25])

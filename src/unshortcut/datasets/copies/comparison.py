@@ -25,7 +25,7 @@ PAGE_BACKGROUND, LEGIBLE = 0.75, 400
 # Two small silhouettes, such as two pairs of trousers, can be nearly this alike once they are aligned.
 ALIKE_ALIGNED = 0.997
 # A silhouette's copy is this much nearer than its look-alikes are, and at least this similar.
-STANDS_OUT, SAME_SILHOUETTE = 0.07, 0.98
+STANDS_OUT, SAME_SILHOUETTE = 0.07, 0.965
 # The variance, in grey levels, below which a spot counts as flat, and its detail as rounding.
 _FLAT, _FAINT = 100.0, 1.5
 _LUMA = torch.tensor([0.299, 0.587, 0.114]).view(1, 3, 1, 1)

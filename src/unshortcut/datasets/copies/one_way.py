@@ -40,9 +40,13 @@ def recognise(images: Gallery, hashes: Iterable[str]) -> list[int]:
     """The positions of the pictures that fit one of these hashes, also mirrored or turned by right angles."""
     found: set[int] = set()
     for places in _fitting(images, hashes).values():
-        # Different pictures that fit one hash share a template, and the hash cannot tell which was removed.
-        if len(places) == 1 or len(find_copies(images[places[:1]], images[places])) == len(places):
+        if len(places) == 1:
             found.update(places)
+            continue
+        # Different pictures that fit one hash share a template, and the hash cannot tell which was removed.
+        same = [places[match.second] for match in find_copies(images[places[:1]], images[places])]
+        if 2 * len(same) > len(places):
+            found.update(same)
     return sorted(found)
 
 

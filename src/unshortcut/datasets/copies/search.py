@@ -18,7 +18,7 @@ from unshortcut.progress import track
 # The least correlation of the waves, with crops and without, and then of the aligned thumbnails' detail.
 _NEAR, _NEAR_WHOLE, _ALIGNED = 0.7, 0.95, 0.88
 # A silhouette's border has this share of one tone. Its look-alikes are many, so their thumbnails must agree better.
-_PLAIN_BORDER, _ALIGNED_SILHOUETTE = 0.5, 0.97
+_PLAIN_BORDER, _ALIGNED_SILHOUETTE = 0.5, 0.95
 _CROWD_WAVES, _NEARER_THAN_CROWD = 14, 0.015
 # Candidates for each query in the first round. A query that fills half of its round gets one eight times as long.
 _FIRST_ROUND = 32
