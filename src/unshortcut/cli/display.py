@@ -69,17 +69,21 @@ def record(content: dict[str, Any], out: Path | None) -> None:
     if content.get("accuracy_change") is not None:
         line(_accuracy_change(content))
     if content["job"] == "forget":
-        line(
-            "The removal is exact, given that the base never saw it."
-            if content["exact"]
-            else "The removal is not exact."
-        )
+        line(_exactness(content))
     if receipt := content.get("receipt"):
         line(f"The receipt's verdict: {receipt['verdict']}.")
     if content["store"]:
         line("Keep the model's private store, and do not publish it. Later runs on this model need it.")
     outcome = "done" if content["goal_met"] else "goal not met"
     line(f"{content['method']}: {outcome}, in {content['seconds']:.1f} s. The model is in {out}")
+
+
+def _exactness(content: dict[str, Any]) -> str:
+    if not content["exact"]:
+        return "The removal is not exact."
+    start = content["replay"]["plan"]["start"] if content["replay"] else "base"
+    given = {"base": ", given that the base never saw it", "trainer": ", given that the trainer read nothing else"}
+    return f"The removal is exact{given.get(start, '')}."
 
 
 def _accuracy_change(content: dict[str, Any]) -> str:
