@@ -15,7 +15,7 @@ from unshortcut.datasets.fashion import write_fashion
 def test_a_part_fills_its_table(tmp_path, monkeypatch, part, count):
     def in_this_process(work, *arguments, **options):
         assert work(*arguments, **options).goal_met
-        return {"seconds": 1.0, "mib": 1.0}
+        return dict.fromkeys(("seconds", "mib", "cpu_seconds", "process_seconds"), 1.0)
 
     monkeypatch.setattr(speed, "isolated", in_this_process)
     monkeypatch.setitem(speed._PHOTOS, "small", 8)

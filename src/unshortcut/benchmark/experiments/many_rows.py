@@ -1,6 +1,7 @@
 """How memory and the time of a removal grow with DATA's rows, on generated images of up to 1,000 classes."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from PIL import Image
 
 from unshortcut.api.forget import forget
 from unshortcut.api.train import train
-from unshortcut.benchmark.experiments.timing import Clock
 from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.outputs.scratch import Scratch
 from unshortcut.progress import track
@@ -33,7 +33,8 @@ def compare(rows: int, device: str, measure: Measure) -> dict[str, dict[str, flo
             "seconds": cost["seconds"],
             "mib": cost["mib"],
             "tenfold": cost["seconds"] / few[step]["seconds"],
-            "tenfold_command": cost["command"] / few[step]["command"],
+            "tenfold_cpu": cost["cpu_seconds"] / few[step]["cpu_seconds"],
+            "tenfold_process": cost["process_seconds"] / few[step]["process_seconds"],
             "row_kib": (cost["mib"] - few[step]["mib"]) * 2**10 / (9 * rows),
         }
         for step, cost in many.items()
@@ -45,13 +46,7 @@ def _costs(table: pd.DataFrame, folder: Path, removed: int, device: str, measure
     write_csv(table, data)
     first, second = (list(table["file_name"][start : start + removed]) for start in (0, removed))
     recipe = {"arch": "test_resnet", "size": SIDE, "pretrained": False, "removable": True}
-
-    def cost(verb: Callable[..., object], *arguments: Any, **options: Any) -> dict[str, float]:
-        """`command` includes starting Python and importing torch."""
-        with Clock() as clock:
-            figures = measure(verb, *arguments, device=device, **options)
-        return figures | {"command": clock.seconds}
-
+    cost = partial(measure, device=device)
     return {
         "train --removable": cost(train, data, out=model, **recipe),
         "first removal": cost(forget, model, data, images=first, out=once),

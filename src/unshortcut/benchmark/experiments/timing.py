@@ -27,7 +27,10 @@ def _cpu_seconds() -> float:
 
 
 def isolated(work: Callable[..., object], *arguments: Any, **options: Any) -> dict[str, float]:
-    """`seconds` and peak `mib`. Work that returns a float has timed itself, to leave its start-up out."""
+    """`seconds`, peak `mib`, and CPU time without the imports and with them.
+
+    Work that returns a float has timed itself, to leave its start-up out.
+    """
     # A spawned process would start with this one's peak as its own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_measured, work, arguments, options).result()
@@ -36,8 +39,9 @@ def isolated(work: Callable[..., object], *arguments: Any, **options: Any) -> di
 def _measured(work: Callable[..., object], arguments: Any, options: Any) -> dict[str, float]:
     import resource  # Windows has none, and must still import the other studies.
 
-    start = time.perf_counter()
-    own = work(*arguments, **options)
-    seconds = own if isinstance(own, float) else time.perf_counter() - start
+    with Clock() as clock:
+        own = work(*arguments, **options)
+    seconds = own if isinstance(own, float) else clock.seconds
     per_mib = 2**20 if platform.system() == "Darwin" else 2**10
-    return {"seconds": seconds, "mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_mib}
+    mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_mib
+    return {"seconds": seconds, "mib": mib, "cpu_seconds": clock.cpu_seconds, "process_seconds": _cpu_seconds()}

@@ -39,7 +39,8 @@ _LOADING = {
 _STEP = {"speed": _SPEED_UP["speed"], "speed_cpu": Column("By CPU time", "higher", 2)}
 _ROWS = {"rows": Column("Rows", "higher", 0), "seconds": Column("Seconds", "lower"), "mib": _COST["mib"]}
 _ROWS |= {"tenfold": Column("Time, against a tenth of the rows", "lower", 2)}
-_ROWS |= {"tenfold_command": Column("The same, with start-up", "lower", 2)}
+_ROWS |= {"tenfold_cpu": Column("By CPU time", "lower", 2)}
+_ROWS |= {"tenfold_process": Column("By CPU time, with start-up", "lower", 2)}
 _ROWS |= {"row_kib": Column("KiB for each added row", "lower", 2)}
 TABLES = {
     "loading": ("Images into the model at 224 px, as multiples of the speed of timm's loader", _LOADING),
@@ -135,7 +136,8 @@ def _auditing(*sources: Any, **arguments: Any) -> None:
 def _command(models: ClassModels, name: str) -> dict[str, float]:
     command: list[Any] = [sys.executable, "-m", "unshortcut", "forget", models.original_folder, models.only(name)]
     with TemporaryDirectory() as scratch:
-        flags: list[Any] = ["--class", name, "--device", models.run.device, "--out", Path(scratch, "out")]
+        flags: list[Any] = ["--class", name, "--access", "outputs", "--device", models.run.device]
+        flags += ["--out", Path(scratch, "out")]
         start = time.perf_counter()
         subprocess.run([*command, *flags], check=True, capture_output=True)
         return {"seconds": time.perf_counter() - start}
