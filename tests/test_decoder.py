@@ -34,7 +34,8 @@ forks = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Workers
 def workers(monkeypatch):
     """Two workers take over after the first batch."""
     monkeypatch.setattr(decoder, "worker_count", lambda _: 2)
-    monkeypatch.setattr(decoder, "WORKER_SECONDS", 0)
+    monkeypatch.setattr("unshortcut.datasets.readers.items.worker_count", lambda _: 0)
+    monkeypatch.setattr("unshortcut.datasets.workers.START_SECONDS", 0)
 
 
 def smooth(seed, size=(24, 20)):
@@ -88,9 +89,24 @@ def test_workers_decode_each_image_once_and_to_the_same_values(tmp_path, workers
     assert len(expected[:, 1:].unique()) == 48 and torch.equal(state, torch.get_rng_state())
 
 
+@forks
+def test_workers_read_the_labels_of_a_slow_dataset(workers, monkeypatch):
+    class Numbered(list):
+        def __getitem__(self, index):
+            label, _ = super().__getitem__(index)
+            return None, torch.tensor(label), {"process": os.getpid()}
+
+    monkeypatch.setattr("unshortcut.datasets.readers.items.worker_count", lambda _: 2)
+    items = [(number, None) for number in range(100)]
+    table = read_listing(Numbered(items)).table
+    assert list(table["label"]) == [f"#{number}" for number in range(100)] and table["process"].nunique() == 3
+    with pytest.raises(InputError, match=r"^A Dataset's items must be"):
+        read_listing([*((None, 0),) * 99, "no pair"])
+
+
 def test_small_data_starts_no_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(decoder, "worker_count", lambda _: 2)
-    monkeypatch.setattr(decoder, "WORKER_SECONDS", 60)
+    monkeypatch.setattr("unshortcut.datasets.workers.START_SECONDS", 60)
     dataset = Logged(tmp_path / "log")
     one_pass(dataset.images())
     assert {process for _, process in dataset.loads()} == {os.getpid()}

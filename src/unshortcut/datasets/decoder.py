@@ -18,13 +18,11 @@ from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.pictures import Reading, bits_for
 from unshortcut.datasets.spill import Spill
-from unshortcut.datasets.workers import in_workers, worker_count
+from unshortcut.datasets.workers import are_worth_starting, in_workers, worker_count
 from unshortcut.errors import InputError
 from unshortcut.preprocessing import Preprocessing
 
 FEWER_BITS = caveat("fewer-than-16-bits")
-# About what it takes to fork workers and to end them.
-WORKER_SECONDS = 0.1
 _DEPTH_SAMPLE, _DEPTH_SEARCH = 64, 2048
 
 Decoded = dict[int, np.ndarray]
@@ -95,7 +93,7 @@ class Decoder:
         count = worker_count(self.device)
         waiting = sum(len(self._missing(rows.numpy())) for rows in batches) if count else 0
         for done, rows in enumerate(batches):
-            if self._is_slow(waiting):
+            if are_worth_starting(self._seconds, self._decoded, waiting):
                 yield from self._ahead_in_workers(batches[done:], count)
                 return
             if waiting > 0:
@@ -114,10 +112,6 @@ class Decoder:
             if done % pieces == 0:
                 yield
                 self._at_hand = {}
-
-    def _is_slow(self, count: int) -> bool:
-        """Whether this many images are worth starting workers for. The very first images are no guide to that."""
-        return self._seconds > WORKER_SECONDS and count * self._seconds / self._decoded > 5 * WORKER_SECONDS
 
     def _missing(self, rows: np.ndarray) -> np.ndarray:
         return np.unique(rows[~self._is_kept[rows]])

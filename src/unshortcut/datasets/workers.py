@@ -16,6 +16,8 @@ Task = TypeVar("Task")
 Answer = TypeVar("Answer")
 
 MAX_WORKERS = 16
+# About what it takes to fork workers and to end them.
+START_SECONDS = 0.1
 
 
 def worker_count(device: torch.device) -> int:
@@ -30,6 +32,11 @@ def worker_count(device: torch.device) -> int:
         count = min(torch.get_num_threads(), cores)
     # On one core, a worker could only take turns with the model.
     return 0 if count == 1 and device.type == "cpu" else min(count, MAX_WORKERS)
+
+
+def are_worth_starting(seconds: float, done: int, left: int) -> bool:
+    """From the `seconds` that the work `done` took. The first moments, with their imports, are no guide."""
+    return done > 0 and seconds > START_SECONDS and left * seconds / done > 5 * START_SECONDS
 
 
 def in_workers(work: Callable[[Task], Answer], tasks: Sequence[Task], count: int) -> Iterator[Answer]:

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import pickle
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
@@ -18,6 +21,7 @@ from unshortcut.datasets.pictures import file_content
 from unshortcut.datasets.readers.cells import as_cell, plain
 from unshortcut.datasets.readers.csv_table import clean_name, column_name
 from unshortcut.datasets.readers.folders import is_image
+from unshortcut.datasets.workers import are_worth_starting, in_workers, worker_count
 from unshortcut.errors import InputError
 from unshortcut.progress import track
 
@@ -25,6 +29,7 @@ IMAGE_KEYS = ("pixel_values", "image", "img")
 LABEL_KEYS = ("label", "labels", "target")
 # A longer vector is a mask or an embedding, and no list of attributes.
 MAX_ATTRIBUTES = 64
+_CHUNK_SIZE = 32
 # These return `targets[index]` as the label. Others keep something else under that name.
 _TRUE_TO_TARGETS = ("MNIST.__getitem__", "CIFAR10.__getitem__", "USPS.__getitem__")
 
@@ -52,21 +57,45 @@ class Indexed:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+        self._sources: dict[int, _Source] = {}
 
     def annotations(self, notes: Notes) -> Iterator[Annotation]:
-        sources: dict[int, _Source] = {}
-        for position in track(range(len(self._dataset)), "Reading labels"):
+        """Most Datasets give a label only with its image, so a slow one is read by workers."""
+        positions = range(len(self._dataset))
+        chunks = [positions[start : start + _CHUNK_SIZE] for start in positions[::_CHUNK_SIZE]]
+        for found in track(self._annotated(chunks), "Reading labels", len(chunks)):
+            yield from found
+
+    def _annotated(self, chunks: list[range]) -> Iterator[list[Annotation]]:
+        count, start = worker_count(torch.device("cpu")), time.perf_counter()
+        for done, chunk in enumerate(chunks):
+            if count and are_worth_starting(time.perf_counter() - start, done, len(chunks) - done):
+                for later, found in zip(chunks[done:], in_workers(self._in_worker, chunks[done:], count), strict=True):
+                    yield pickle.loads(found) if found else self._annotate(later)
+                return
+            yield self._annotate(chunk)
+
+    def _in_worker(self, chunk: range) -> bytes | None:
+        """None leaves the chunk to the main process, which raises any error as it is."""
+        with suppress(Exception):
+            return pickle.dumps(self._annotate(chunk))
+        return None
+
+    def _annotate(self, chunk: range) -> list[Annotation]:
+        found = []
+        for position in chunk:
             inner, index, is_unchanged = _unwrap(self._dataset, position)
-            if id(inner) not in sources:
-                sources[id(inner)] = _describe(inner)
-            source = sources[id(inner)]
+            if id(inner) not in self._sources:
+                self._sources[id(inner)] = _describe(inner)
+            source = self._sources[id(inner)]
             if index in source.hidden:
                 continue
             if source.labels is not None and is_unchanged:
-                yield Annotation(position, source.labels[index], {}, source.classes)
+                found.append(Annotation(position, plain(source.labels[index]), {}, source.classes))
             else:
                 _, label, extra = _parts(self._dataset[position])
-                yield Annotation(position, label, _attributes(extra, source.fields), source.classes)
+                found.append(Annotation(position, plain(label), _attributes(extra, source.fields), source.classes))
+        return found
 
     def image(self, position: int) -> Any:
         return _parts(self._dataset[position])[0]
