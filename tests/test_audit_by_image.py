@@ -51,6 +51,28 @@ def test_the_default_replays_and_nothing_is_claimed_of_images_that_stayed():
         assert found["verdict"] == "remembered" and "3 of the 123" in found["reason"]
 
 
+def test_a_replay_from_a_base_that_saw_the_images_proves_nothing():
+    earlier, noise = copy.deepcopy(trained(0)), torch.Generator().manual_seed(0)
+    for weight in earlier.parameters():
+        weight.data += 0.002 * torch.randn(weight.shape, generator=noise)
+    cleaned = unshortcut.forget(trained(0), DATA, images=REMOVED, base=earlier).model
+    found = audited(cleaned, replay=True, base=earlier, original=None, retrained=None)
+    assert found["replay"]["matches"] and found["verdict"] == "inconclusive" and found["receipt"]["base"]["doubt"]
+
+
+def test_a_model_that_can_only_be_queried_needs_something_to_train_like():
+    honest = retrained(2)
+
+    class Exported(nn.Module):
+        def forward(self, inputs):
+            return honest(inputs)
+
+    with pytest.raises(unshortcut.InputError, match=r"only be queried.*--trainer"):
+        audited(Exported(), original=None, retrained=None, retrain=1)
+    found = audited(Exported(), retrained=None, retrain=1, trainer=lambda train, seed: copy.deepcopy(retrained(1)))
+    assert found["access"] == {"outputs": "forgotten", "weights": None}
+
+
 @pytest.mark.parametrize(
     ("count", "area", "verdict"),
     [

@@ -56,7 +56,7 @@ class RemovalAudit:
     @property
     def described_base(self) -> dict[str, Any] | None:
         """The base, where the model or the verdict rests on one."""
-        is_used = self.request.classes or self.has_trained or self.models.audited.stored.record.get("exact")
+        is_used = self.request.classes or self.has_trained or self.models.audited.stored.record.get("replay")
         if trainer_of(self.models.audited.stored.record) or not (is_used and self.base()):
             return None
         return {"name": self.base.name, "digest": self.base.digest, "doubt": self.base_doubt}
