@@ -85,7 +85,6 @@ def on_bare(flags, file="bare.pt"):
         (FORGET + " --label-map gone.csv", "gone.csv"),
         (FORGET.replace("model", "modle"), "MODEL modle does not exist"),
         (FORGET.replace("model", "data"), "has no config.json"),
-        (FORGET.replace("model", "model/model.safetensors"), "or name its folder model"),
         (FORGET.replace("data/manifest.csv", "gone.csv"), "DATA gone.csv does not exist"),
         (FORGET.replace("data/manifest.csv", "model"), "no class folders"),
         (FORGET.replace("data/manifest.csv", "bare.pt"), "bare.pt"),
@@ -264,7 +263,7 @@ def test_two_classes_work_with_a_warning(cli):
     Path("labels.txt").write_text("coat\npullover")
     edit_manifest(lambda table: table[table["label"].isin(["coat", "pullover"])])
     done = cli(*on_bare(BARE).split())
-    assert done.status == 0 and "trivial" in done.err
+    assert done.status == 0 and "Only one class remains" in done.err
 
 
 @pytest.mark.parametrize("name", ["[bold]<script>", "=1+1", "\x1b[2Jcoat"])

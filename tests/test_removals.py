@@ -113,6 +113,8 @@ def test_numbered_labels_keep_their_meaning_after_a_drop(points):
 @pytest.mark.parametrize("form", ["checkpoint", "transformers"])
 def test_other_formats_drop_an_output_too(form, tmp_path):
     names, source, hints = ["ant", "bee", "cat", "dog"], tmp_path / "model", {}
+    # Too few images to show that these models are untrained.
+    data = patterns(1, 0)
     if form == "checkpoint":
         source, hints = tmp_path / "model.pt", {"arch": "test_resnet", "labels": names, "size": 16}
         torch.save(resnet().state_dict(), source)
@@ -122,7 +124,6 @@ def test_other_formats_drop_an_output_too(form, tmp_path):
         config = transformers.ResNetConfig(**shape, id2label=dict(enumerate(names)))
         transformers.ResNetForImageClassification(config).save_pretrained(source)
         transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(source)
-    data = patterns(4, 0)
     out = unshortcut.forget(source, data, "bee", drop_output=True, out=tmp_path / "out", **hints, **QUICK).out
     later = unshortcut.forget(out, data, "dog", **QUICK)
     logits = later.model(data.tensors[0])

@@ -86,7 +86,7 @@ def test_a_model_may_say_that_it_is_multi_label_where_data_does_not(tagger, sign
     if sign == "problem_type":
         model.config = transformers.PreTrainedConfig(num_labels=4, problem_type="multi_label_classification")
     only_class = [(inputs, 0) for inputs, tags in TRAIN if tags[0]]
-    result = unshortcut.forget(model, only_class, 0)
+    result = unshortcut.forget(model, only_class, 0, access="outputs")
     assert result.goal_met and not result.record["retain_checked"]
     assert_silent(result.model.cpu()[0](TEST.tensors[0]))
 
@@ -143,9 +143,12 @@ def test_the_command_line_serves_a_manifest_with_several_labels(cli, manifest, t
     table = pd.read_csv(manifest).groupby(["split", "label"]).head(6)
     table["labels"] = table.pop("label").replace({"coat": "coat|<warm>", "pullover": "<warm>", "trouser": ""})
     table.assign(file_name=str(manifest.parent) + "/" + table["file_name"]).to_csv(data := tmp_path / "rows.csv")
-    recipe = ["--arch", "test_resnet", "--no-pretrained", "--size", 32, "--epochs", 1]
+    recipe = ["--arch", "test_resnet", "--no-pretrained", "--size", 32, "--epochs", 30, "--no-augment"]
     assert cli("train", data, *recipe, "--out", tmp_path / "a").status == 0
-    assert cli("forget", tmp_path / "a", data, "--class", "coat", "--out", tmp_path / "b").status == 0
+    assert (
+        cli("forget", tmp_path / "a", data, "--class", "coat", "--method", "silence", "--out", tmp_path / "b").status
+        == 0
+    )
     flags = ["--class", "coat", "--attribute", "colour", "--original", tmp_path / "a", "--out", tmp_path / "audit"]
     done = cli("audit", tmp_path / "b", data, *flags)
     assert done.status == 0 and "<warm>" in done.out and "Verdict: hidden" in done.out
@@ -212,7 +215,7 @@ def zero_shot(folder, wording):
 
 
 def test_an_image_text_model_forgets_in_its_image_tower_under_other_wordings(image_text, tmp_path):
-    result = unshortcut.forget(image_text, PICTURES, "ant", labels=NAMES, out=tmp_path / "out")
+    result = unshortcut.forget(image_text, PICTURES, "ant", labels=NAMES, access="outputs", out=tmp_path / "out")
     assert (result.record["method"], result.goal_met) == ("redirect", True)
     for wording in (WORDINGS[0], WORDINGS[-1]):
         before, after = zero_shot(image_text, wording), zero_shot(result.out, wording)
@@ -230,7 +233,9 @@ def test_a_class_that_is_gone_under_one_wording_alone_misses_the_goal(image_text
         return stored
 
     monkeypatch.setattr("unshortcut.api.session.load_model", load_with_first_wording_spoiled)
-    result = unshortcut.forget(image_text, PICTURES, "ant", labels=NAMES, options={"lr": 0, "steps": 1})
+    result = unshortcut.forget(
+        image_text, PICTURES, "ant", labels=NAMES, access="outputs", options={"lr": 0, "steps": 1}
+    )
     assert not (result.model.cpu()(PICTURES.tensors[0][:24]).argmax(1) == 0).any()
     assert "still there" in result.record["missed"][0]
 
