@@ -1,5 +1,7 @@
 """The promise of `debias`, with its control: the shortcut is there before and gone after."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,11 +13,13 @@ import unshortcut
 from unshortcut import InputError
 from unshortcut.algorithms.debias.afr import error_weights
 from unshortcut.caveats import Notes
+from unshortcut.datasets.cues import Cue, PixelScale
 from unshortcut.datasets.groups import deal, group_ids, hold_out
 from unshortcut.discovery.for_debias import cues_behind
 from unshortcut.discovery.scene import Scene
-from unshortcut.engine.goals.groups import GroupGoal
+from unshortcut.engine.goals.groups import Gain, GroupGoal
 from unshortcut.models.classifier import Classifier
+from unshortcut.numerics.invariant_head import invariant_logistic
 
 
 def two_cues(count, agreement, seed):
@@ -50,7 +54,7 @@ def worst_group(model):
 @pytest.mark.parametrize("method", [None, "dfr", "afr", "leace", "fmd", "rebalance", "reweight"])
 def test_the_worst_group_recovers(biased, method):
     result = unshortcut.debias(biased, DATA, "attribute", method=method)
-    assert result.goal_met
+    assert result.goal_met and result.record["evidence"] == "real"
     assert worst_group(biased) < 30
     assert worst_group(result.model) > (65 if method in ("leace", "afr") else 80)
 
@@ -64,8 +68,7 @@ def test_the_backbone_runs_once_however_many_head_methods_are_tried(biased):
     seen = []
     with biased[0].register_forward_hook(lambda _, args, output: seen.extend(args[0].tolist())):
         result = unshortcut.debias(biased, DATA, "attribute", options={"candidates": "dfr,afr,leace,fmd"})
-    probes = {tuple(DATA["train"][0][0].tolist())}
-    real = {tuple(row) for split in DATA.values() for row in split.tensors[0].tolist()} - probes
+    real = set(map(tuple, DATA["val"].tensors[0].tolist()))
     seen = [tuple(row) for row in seen if tuple(row) in real]
     assert len(result.record["search"]) == 4
     assert len(seen) == len(set(seen)) >= 400
@@ -74,7 +77,7 @@ def test_the_backbone_runs_once_however_many_head_methods_are_tried(biased):
 def test_without_attributes_it_helps_and_says_what_it_could_not_check(biased):
     result = unshortcut.debias(biased, {name: TensorDataset(*split.tensors[:2]) for name, split in DATA.items()})
     assert worst_group(result.model) > 65
-    assert "only classes could be checked" in result.record["notes"][0]
+    assert "only classes could be checked" in " ".join(result.record["notes"])
     assert "attribute" in result.record["details"]["skipped"]["dfr"]
 
 
@@ -176,9 +179,9 @@ def cues_in(dataset):
 @pytest.mark.parametrize(("colour", "place"), CUES)
 def test_the_cue_behind_an_attribute_is_found_exactly_in_any_colour_or_place(colour, place):
     (cue,) = cues_in(with_patch(patterns(60, 0), colour, place))
-    assert str(cue) == "attribute=True" and cue.fixed_place == (place is not None)
-    plain = patterns(5, 1).tensors[0]
-    is_patch = ((cue.paste(plain, torch.arange(20)) - torch.tensor(colour)[:, None, None]).abs() < 1).all(1)
+    assert str(cue) == "attribute=True" and cue.change.moves == (place is None)
+    pasted = cue.scale.copies(cue.change.add, as_images(patterns(5, 1))).inputs()
+    is_patch = ((pasted - torch.tensor(colour)[:, None, None]).abs() < 1).all(1)
     assert is_patch.sum((1, 2)).tolist() == [16] * 20
 
 
@@ -200,7 +203,9 @@ def test_transplant_frees_a_model_from_a_patch_that_validation_never_shows_elsew
         return 100 * hits[0].item(), 100 * (hits[0] - hits[1]).item()
 
     result = unshortcut.debias(model, data, "attribute", method="transplant", options={"lr": 3e-3})
-    assert result.goal_met and any("pasted in" in note for note in result.record["notes"])
+    assert result.goal_met and result.record["evidence"] == "edited"
+    # The worst group counts real images, on which the original was never wrong.
+    assert result.record["validation"]["original_worst_group_accuracy"] > 90
     assert gap(model)[1] > 60
     clean_accuracy, remaining = gap(result.model.cpu())
     assert clean_accuracy > 95 and remaining < 6
@@ -225,7 +230,7 @@ def judged(groups, before, after):
 def test_the_worst_group_is_one_group_with_its_size_however_small_its_neighbours():
     check = judged([(0, 0, 100), (1, 1, 100), (0, 1, 10), (1, 0, 6)], [90, 63, 0, 5], [90, 90, 1, 5])
     assert check.figures["worst_group_accuracy"] == 10
-    named = {"label": "#0", "column": "attribute", "value": "1", "count": 10, "copies": 0}
+    named = {"label": "#0", "column": "attribute", "value": "1", "count": 10}
     assert check.details["worst_group"] == named | {"accuracy": 10, "original_accuracy": 0}
     assert not check.met
 
@@ -248,6 +253,57 @@ def test_the_worst_group_is_one_group_with_its_size_however_small_its_neighbours
 )
 def test_only_a_real_gain_meets_the_goal(rare, before, after, is_met):
     assert judged([(0, 0, 100), (1, 1, 100), (0, 1, rare), (1, 0, rare)], before, after).met == is_met
+
+
+def judged_with_copies(real_after, is_two_way=True):
+    """Both models are right on usual images. The original fails every copy and 12 real conflicting images."""
+    labels, values = torch.tensor([0] * 62 + [1] * 50), torch.tensor([0] * 50 + [1] * 62)
+    val = as_images(TensorDataset(torch.zeros(112, 1), labels, values))
+    change = SimpleNamespace(add=None, remove=None)
+    cue = Cue({"attribute": "1"}, "mark", "", change, PixelScale(torch.zeros(1), torch.ones(1)), is_two_way, True)
+
+    def predictor(real, copies):
+        right = (labels == values) | (torch.arange(112) < 50 + real)
+        return lambda images: F.one_hot(
+            labels.where(right if images.edit is None else torch.tensor(copies), 3), 4
+        ).float()[images.rows]
+
+    return GroupGoal(predictor(0, False), val, val, ["attribute"], [cue], torch.Generator(), Notes()).check(
+        predictor(real_after, True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("real_after", "is_two_way", "evidence"),
+    [(10, True, "real"), (5, True, "edited"), (1, True, "none"), (5, False, "none")],
+)
+def test_copies_count_only_if_the_edit_stands_for_the_shortcut_and_real_images_agree(real_after, is_two_way, evidence):
+    check = judged_with_copies(real_after, is_two_way)
+    assert check.claim["evidence"] == evidence and check.met == (evidence != "none")
+    assert check.figures["worst_group_accuracy"] == pytest.approx(100 * real_after / 12)
+
+
+@pytest.mark.parametrize("count", [12, 100])
+def test_the_interval_of_a_gain_covers_the_true_one(count):
+    draws = torch.rand(300, 2, count, generator=torch.Generator().manual_seed(0))
+    intervals = [
+        Gain((a < 0.3).double(), (b < 0.7).double(), torch.arange(count)).described["interval"] for a, b in draws
+    ]
+    assert 0.92 < sum(low < 40 < high for low, high in intervals) / 300 < 0.995
+
+
+@pytest.mark.parametrize("pairs", [0, 40])
+def test_the_invariant_head_is_the_minimum_of_its_formula(pairs):
+    generator = torch.Generator().manual_seed(0)
+    features, differences = torch.randn(100, 5, generator=generator).double().split([60, 40])
+    labels, weights = (features[:, 0] > 0).long(), torch.full((60,), 1 / 60).double()
+    head = [
+        each.requires_grad_() for each in invariant_logistic(features, labels, weights, differences[:pairs], 2, 0.05)
+    ]
+    spread = features.std(0, correction=0) + 0.05 * features.std()
+    loss = F.cross_entropy(F.linear(features, *head), labels) + 0.05 * (head[0] * spread).square().sum()
+    loss = loss + (differences[:pairs] @ head[0].T).square().sum() / max(pairs, 1)
+    assert max(each.abs().max() for each in torch.autograd.grad(loss, head)) < 1e-3
 
 
 def test_counterfactual_pairs_are_never_split():

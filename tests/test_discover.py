@@ -7,89 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import torch.nn.functional as F
 from PIL import Image
-from tiny import Plain, trained
+from planted_cues import SHORTCUTS, SIDE, Detector, on_grass, photos, three_classes, whiteness, with_subjects
+from tiny import Plain
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
+from unshortcut.api.reliance import read_found, reliance
+from unshortcut.api.session import Session
 from unshortcut.datasets import planted
 from unshortcut.datasets.fashion import write_fashion
-from unshortcut.discovery import words
-from unshortcut.discovery.cues.marks import find_mark
-
-SIDE = 24
-
-
-def photos(count, seed):
-    """Stand-ins for photographs: smooth at large, with some fine structure."""
-    generator = torch.Generator().manual_seed(seed)
-    layers = [
-        torch.randn(count, channels, side, side, generator=generator) for channels, side in ((3, 2), (1, 6), (1, 16))
-    ]
-    grown = [F.interpolate(layer, SIDE, mode="bicubic") for layer in layers]
-    return (0.5 + 0.06 * grown[0] + 0.13 * grown[1] + 0.04 * grown[2]).clamp(0, 1)
-
-
-def with_plant(pictures, plant):
-    random = np.random.default_rng(0)
-    arrays = [plant(Image.fromarray(each), random) for each in (255 * pictures).byte().permute(0, 2, 3, 1).numpy()]
-    return torch.tensor(np.stack(arrays)).permute(0, 3, 1, 2) / 255
-
-
-def grain(picture, random):
-    return Image.fromarray((np.asarray(picture) + random.normal(0, 20, (SIDE, SIDE, 3))).clip(0, 255).astype("uint8"))
-
-
-def bars(picture, random):
-    width = int(random.integers(1, 7))
-    barred = Image.new("RGB", picture.size, tuple(random.integers(256, size=3).tolist()))
-    barred.paste(picture.crop((0, width, SIDE, SIDE - width)), (0, width))
-    return barred
-
-
-def heavy_blur(picture, random):
-    return planted.blur(planted.blur(planted.blur(picture, random), random), random)
-
-
-def three_classes(plant, seed=0, each=60):
-    """Class 1 has the shortcut on nine in ten images, and is otherwise like the rest."""
-    pictures, labels = photos(3 * each, seed), torch.arange(3 * each) % 3
-    carries = (labels == 1) & (torch.arange(3 * each) % 10 != 0)
-    pictures[carries] = with_plant(pictures[carries], plant)
-    return TensorDataset(pictures, labels), carries
-
-
-class Detector(nn.Module):
-    """Says class 1 where `score` is positive, and class 0 otherwise."""
-
-    def __init__(self, score):
-        super().__init__()
-        self.score, self.head = score, nn.Linear(1, 3)
-        self.head.weight.data, self.head.bias.data = torch.tensor([[0.0], [1], [0]]), torch.tensor([0.0, 0, -1])
-
-    def forward(self, pictures):
-        return self.head(self.score(pictures)[:, None].float())
-
-
-def steps(pictures):
-    return pictures.diff(dim=2).abs()
-
-
-def whiteness(pictures):
-    """The sharpest bright stroke."""
-    grey = pictures.amin(1, keepdim=True)
-    return (grey - F.avg_pool2d(grey, 3, 1, 1, count_include_pad=False)).flatten(1).topk(8).values.mean(1) - 0.075
-
-
-SHORTCUTS = {
-    "mark": (planted.watermark, whiteness),
-    "cast": (planted.cast, lambda pictures: (pictures[:, 0] - pictures[:, 1]).mean((1, 2)) - 0.1),
-    "blur": (heavy_blur, lambda pictures: 0.031 - pictures.diff(n=2, dim=2).abs().mean((1, 2, 3))),
-    "grain": (grain, lambda pictures: steps(pictures).mean((1, 2, 3)) - 0.065),
-    "border": (bars, lambda pictures: 0.005 - pictures[:, :, 0].std(2).mean(1)),
-}
+from unshortcut.discovery import search, words
 
 
 def confirmed(discovery):
@@ -99,15 +28,20 @@ def confirmed(discovery):
 @pytest.mark.parametrize("name", SHORTCUTS)
 def test_a_cue_is_confirmed_only_for_a_model_that_follows_it(name):
     plant, score = SHORTCUTS[name]
-    data, _ = three_classes(plant)
-    first, *_ = confirmed(unshortcut.discover(Detector(score), data))
+    (data, carries), name = three_classes(plant), {"blur": "style", "grain": "style"}.get(name, name)
+    found = unshortcut.discover(Detector(score), data)
+    (first,) = confirmed(found)
+    assert first["command"] == "unshortcut.debias(model, data)" and first["evidence"]["real"]["with_cue"]["count"] > 40
+    assert ((found.table("images")[first["column"]] == "yes") == carries.numpy()).mean() > 0.9
+    assert found.table("findings")["column"][0] in repr(found) and "data:image" in found._repr_html_()
     assert (first["column"], first["label"]) == (f"{name}_1", "#1") and first["effect"] > 40
     assert first["share_in_class"] > 75 and first["share_elsewhere"] < 10
     # The same images, and a model that looks at something else.
     blind = unshortcut.discover(
-        Detector(lambda pictures: (pictures[..., :12] - pictures[..., 12:]).mean((1, 2, 3))), data
+        Detector(lambda pictures: (pictures[..., :12] - pictures[..., 12:]).diff(dim=1).mean((1, 2, 3))), data
     )
     assert not confirmed(blind) and f"{name}_1" in [finding["column"] for finding in blind["findings"]]
+    assert blind["command"] is None and not any(finding["command"] for finding in blind["findings"])
 
 
 def test_clean_images_give_no_finding_even_with_a_model_that_would_follow_one():
@@ -115,41 +49,16 @@ def test_clean_images_give_no_finding_even_with_a_model_that_would_follow_one():
     assert unshortcut.discover(Detector(whiteness), data)["findings"] == []
 
 
-@pytest.mark.parametrize("plant", [planted.logo, planted.frame])
-def test_a_faint_moving_mark_or_a_frame_is_told_image_by_image_and_carried_true(plant):
-    mark = find_mark(with_plant(photos(80, 0), plant), photos(80, 1), torch.Generator().manual_seed(0))
-    fresh = photos(100, 2)
-    real = with_plant(fresh, plant)
-    assert mark.shown_by(real).float().mean() > 0.9 > 0.05 > mark.shown_by(fresh).float().mean()
-    ours, theirs = ((each - fresh).mean((0, 2, 3)) for each in (mark.add(fresh, torch.arange(100)), real))
-    assert (ours - theirs).norm() < 0.25 * theirs.norm()
-    assert not mark.shown_by(mark.remove(real)).any()
-
-
-def test_a_stamp_in_one_place_is_told_from_the_outline_of_centred_objects(tmp_path):
-    rows = pd.read_csv(write_fashion(tmp_path, ("trouser", "bag"), conflicting=0.5, share=0.2))
-    bags, trousers = (
-        torch.tensor(np.stack([Image.open(tmp_path / name) for name in names])).permute(0, 3, 1, 2) / 255
-        for _, names in rows.groupby("label")["file_name"]
-    )
-    assert find_mark(trousers, bags, torch.Generator()) is None is find_mark(bags, trousers, torch.Generator())
-    trousers[:, :, 1:5, 22:26] = 1
-    mark = find_mark(trousers, bags, torch.Generator())
-    changed = (mark.add(bags * 0, torch.arange(len(bags))) > 0.5).all(1)
-    assert changed[:, 1:5, 22:26].all() and changed.sum() == 16 * len(bags)
-
-
-def test_the_surroundings_are_found_and_a_subject_in_the_middle_is_not():
-    def discovered(where):
-        pictures, labels = photos(240, 0), torch.arange(240) % 2
-        ripples = 0.2 * torch.randn(240, 1, 1, SIDE, generator=torch.Generator().manual_seed(0))
-        pictures += where * torch.where(labels[:, None, None, None] == 1, ripples, ripples.mT)
-        data = TensorDataset(pictures.clamp(0, 1), labels)
-        return [each["kind"] for each in confirmed(unshortcut.discover(trained(lambda: Plain(2), data, 100), data))]
-
-    middle = F.pad(torch.ones(12, 12), [6] * 4)
-    assert discovered(1 - middle) == ["surround"]
-    assert "surround" not in discovered(middle)
+def test_the_surroundings_are_found_and_the_subjects_own_colour_is_not():
+    (pictures, masks), labels = with_subjects(180, 0), torch.arange(180) % 3
+    is_ours = (labels == 1)[:, None, None, None]
+    greenness = Detector(lambda inputs: (inputs[:, 1] - inputs[:, 2]).mean((1, 2)) - 0.08)
+    (first,) = confirmed(unshortcut.discover(greenness, TensorDataset(on_grass(pictures, masks | ~is_ours), labels)))
+    assert (first["kind"], first["label"]) == ("surround", "#1") and first["effect"] > 60
+    # The same model, where it is the subject that is green.
+    pictures[:, 1:2] += 0.7 * (masks & is_ours)
+    kinds = {each["kind"] for each in confirmed(unshortcut.discover(greenness, TensorDataset(pictures, labels)))}
+    assert not kinds & {"surround", "colour", "style"}
 
 
 def test_a_slice_is_found_where_mistakes_have_a_cause_and_not_where_they_are_random(monkeypatch):
@@ -198,11 +107,14 @@ def test_facts_about_the_files_and_columns_that_give_the_label_away_are_named(tm
     pd.DataFrame(rows).to_csv(tmp_path / "manifest.csv", index=False)
     settings = {"labels": ["ill", "well"], "size": SIDE, "preprocess": {"crop_pct": 1.0}, "out": tmp_path / "out"}
     found = {each["column"]: each for each in unshortcut.discover(Plain(2), tmp_path, **settings)["findings"]}
-    assert "is “square” for 100% of the images of ill and for 0% of the others" in found["shape_ill"]["description"]
-    assert {"camera_ill", "shape_ill"} < found.keys() and any(column.startswith("age") for column in found)
-    assert not [column for column in found if column.startswith(("weekday", "folder", "name", "format"))]
-    assert all(each["status"] == "suspected" and each["effect"] is None for each in found.values())
-    assert pd.read_csv(tmp_path / "out/manifest.csv")["shape_ill"].tolist() == ["no", "yes"] * 80
+    (source,) = [each for each in found.values() if each["kind"] == "source"]
+    assert not [column for column in found if column.startswith(("file_size", "weekday", "folder", "name", "format"))]
+    parts = " ".join(part["description"] for part in source["parts"])
+    assert (source["kind"], source["status"], source["command"]) == ("source", "suspected", None)
+    assert all(word in parts for word in ("“square”", "camera", "column age"))
+    assert not [word for word in ("weekday", "folder", "name", "format") if word in parts]
+    written = pd.read_csv(tmp_path / "out/manifest.csv")
+    assert (written[source["column"]] == "yes").equals(written["label"] == source["label"])
     assert "<b>Scanner" not in (tmp_path / "out/report.html").read_text()
 
 
@@ -211,15 +123,25 @@ def test_centred_objects_are_no_marks_and_colour_is_found_where_it_is_the_shortc
     grey = write_fashion(tmp_path, ("trouser", "bag", "ankle boot"), share=0.4)
     for file in tmp_path.glob("images/*"):
         Image.fromarray(np.asarray(Image.open(file)).max(2)).save(file)
-    model = unshortcut.train(grey, arch="test_resnet", size=32, epochs=4, lr=3e-3, batch_size=32, pretrained=False)
+    model = unshortcut.train(
+        grey, arch="test_resnet", size=32, epochs=4, lr=3e-3, batch_size=32, pretrained=False, augment=False
+    )
     kinds = {each["kind"] for each in confirmed(unshortcut.discover(model.model, grey))}
-    assert not kinds & {"mark", "colour", "surround"}
+    assert not kinds & {"mark", "colour", "surround", "style"}
 
 
 def test_from_a_watermark_to_a_model_without_it(cli, tmp_path):
     data = planted.write_planted_fashion(tmp_path / "data", {"coat": planted.watermark}, share=0.5)
     model = unshortcut.train(
-        data, out=tmp_path / "model", arch="test_resnet", size=32, lr=3e-3, batch_size=32, pretrained=False
+        data,
+        out=tmp_path / "model",
+        arch="test_resnet",
+        size=32,
+        lr=3e-3,
+        batch_size=32,
+        pretrained=False,
+        epochs=6,
+        augment=False,
     ).out
     everything = cli("discover", model, data, "--all-rows", "--out", tmp_path / "all", "--json").json
 
@@ -239,9 +161,22 @@ def test_from_a_watermark_to_a_model_without_it(cli, tmp_path):
         tmp_path / "debiased",
         *["--method", "transplant", "--set", "lr=1e-3", "--set", "steps=60", "--json"],
     )
-    assert removal.status == 0 and removal.json["details"]["worst_group"]["count"] >= 5
+    assert removal.status == 0 and removal.json["findings"][0]["column"] == "mark_coat"
     for file in data.parent.glob("images/*.away"):
         file.rename(file.with_suffix(""))
+    session = Session(data, {}, reads_test=True)
+    debiased, biased = session.open(tmp_path / "debiased"), session.open(model)
+
+    def effects():
+        tested = reliance(session, read_found(tmp_path / "found"), debiased, biased, debiased.images[:0])[0].described
+        return tested["effect"], tested["original_effect"]
+
+    measured = effects()
+    assert measured[0] < 25 and measured[1] > 60
+    # As the last release wrote it.
+    stored = finished.json | {"findings": [{k: v for k, v in first.items() if k not in ("cue", "parts", "weak")}]}
+    (tmp_path / "found/discovery.json").write_text(json.dumps(stored))
+    assert effects() == measured
     figures = unshortcut.audit(
         tmp_path / "debiased", tmp_path / "all/manifest.csv", attributes="mark_coat", original=model
     )
@@ -253,10 +188,18 @@ def test_debias_with_no_attribute_finds_the_cue_and_judges_on_copies():
     (train, _), (val, _) = three_classes(planted.cast, 0), three_classes(planted.cast, 1)
     record = unshortcut.debias(Detector(SHORTCUTS["cast"][1]), {"train": train, "val": val}, method="leace").record
     assert record["attributes"] == ["cast_1"] == [finding["column"] for finding in record["findings"]]
-    tinted = [group for group in record["details"]["groups"] if (group["label"], group["value"]) == ("#0", "yes")]
-    assert tinted[0]["copies"] >= 30 and tinted[0]["original_accuracy"] < 20
+    assert record["validation"]["original_edited_accuracy"] < 20
     # The classes differ in nothing else, so nothing can be gained.
-    assert not record["goal_met"]
+    assert not record["goal_met"] and record["evidence"] == "none" and "Collect images" in record["missed"][-1]
+    assert {"label": "#0", "column": "cast_1", "attribute": "yes", "want": 30}.items() <= record["collect"][0].items()
+
+
+def test_of_many_classes_only_the_oddest_are_searched(monkeypatch):
+    monkeypatch.setattr(search, "MAX_CLASSES", 1)
+    found = unshortcut.discover(Detector(SHORTCUTS["cast"][1]), three_classes(planted.cast)[0])
+    assert confirmed(found)[0]["column"] == "cast_1" and "classes-screened" in [
+        each["kind"] for each in found["caveats"]
+    ]
 
 
 def test_inputs_that_are_no_pictures_get_a_note():

@@ -25,7 +25,7 @@ def find_and_remove(folder: Path, *, seed: int, device: torch.device) -> dict[st
     log.info("2/7 Looking for what it leans on.")
     discovery = discover(folder / "model", data, out=folder / "found", all_rows=True, **common)
     log.info("3/7 Removing that.")
-    # Naming the method and its rate spares the demo the search among nine methods.
+    # Naming the method and its rate spares the demo the search for a method and a rate.
     named: dict[str, Any] = {"method": "transplant", "options": {"lr": TINY_RECIPE["lr"]}}
     debias(folder / "model", data, out=folder / "debiased", **named, **common)
     # Only the manifest that discovery wrote says which test images are marked.

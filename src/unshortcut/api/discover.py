@@ -2,6 +2,8 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -16,20 +18,28 @@ from unshortcut.api.inputs import usable_images
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import DataSource, Session
 from unshortcut.api.shared import Shared, takes_shared
+from unshortcut.caveats import caveat
 from unshortcut.datasets.cues import UNREAD
+from unshortcut.datasets.masks import MASK, subject_columns, with_masks
+from unshortcut.datasets.readers.csv_table import write_csv
+from unshortcut.datasets.readers.tables import file_column
 from unshortcut.discovery import words
 from unshortcut.discovery.columns import filled, name_columns, rows_to_fill
 from unshortcut.discovery.findings import Finding
-from unshortcut.discovery.properties import find_properties
 from unshortcut.discovery.scene import Scene
-from unshortcut.discovery.search import MIN_IMAGES, find_in_classes
+from unshortcut.discovery.search import find_shortcuts
 from unshortcut.discovery.slices import find_slices
+from unshortcut.discovery.stored import DISCOVERY_FILE, MANIFEST_FILE, REPORT_FILE
 from unshortcut.engine import ranks
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.report.discovery import render
+from unshortcut.views import View
 
-DISCOVERY_FILE, MANIFEST_FILE, REPORT_FILE = "discovery.json", "manifest.csv", "report.html"
+NO_VAL = caveat("discovery-without-val")
+UNREAD_ROWS = caveat("rows-unread")
+
+_FINDING_COLUMNS = ["status", "kind", "label", "effect", "share_in_class", "share_elsewhere", "column", "description"]
 
 
 @takes_shared
@@ -40,20 +50,37 @@ def discover(
     out: PathLike | None = None,
     describe: bool = False,
     base: ModelSource | None = None,
+    masks: PathLike | None = None,
     all_rows: bool = False,
     **shared: Unpack[Shared],
-) -> dict[str, Any]:
+) -> View:
     """Find what `model` leans on, test it by experiment, and return what discovery.json holds.
 
-    With `all_rows`, the finished findings are also looked for in every other row, the test rows included.
+    Its tables are `findings`, and `images`, which says for each row of `data` whether it has each finding.
+
+    Args:
+        model: A folder, a checkpoint, a hub id or a module.
+        data: A folder, a manifest, a DataFrame or Datasets by split. No finding rests on its test rows.
+        out: The folder to write discovery.json, manifest.csv and report.html to.
+        describe: Let an image-text model propose words for styles, surroundings and slices.
+        base: The weights that `model` was fine-tuned from, if they cannot be found unasked.
+        masks: A folder with a picture for some or all images that shows where the subject is.
+        all_rows: Also look for the finished findings in every other row, the test rows included.
+
+    Example:
+        >>> found = unshortcut.discover(model, data)
+        >>> found.table("findings")["status"][0]
+        'confirmed'
     """
     session = Session(
         data,
         shared,
         out=out,
-        other_inputs=[model, base],
+        other_inputs=[model, base, masks],
         reads_test=True,
+        learns=False,
     )
+    session.listing = with_masks(session.listing, masks)
     whole, learned_from = session.listing.table, session.listing.without_test()
     # With the test rows last, their presence changes no other row's number, and so no random choice.
     order = np.argsort((whole["split"] == "test").to_numpy(), kind="stable")
@@ -69,15 +96,17 @@ def discover(
         if describer:
             words.describe(scene, findings, describer)
         table = whole
-        if session.output and any(finding.detect for finding in findings):
+        if not all(finding.is_column for finding in findings):
             read = bound.images - bound.removed if all_rows else rows_to_fill(images, generator, session.notes)
             table = _with_columns(whole, filled(findings, read), order, session)
-    flags = {"--base": base, **session.flags, "--out": "debiased"}
+    flags = {"--base": base, **session.flags, "--seed": session.seed or None}
     manifest = Path(out, MANIFEST_FILE) if out is not None and not session.listing.fetch_item else None
-    result = {
+    cure = partial(_cure, model, manifest or data, flags if manifest else flags | {"--masks": masks}, bool(manifest))
+    confirmed = [each for each in findings if each.is_confirmed]
+    result: dict[str, Any] = {
         "format_version": records.FORMAT_VERSION,
-        "findings": [each.described | {"command": _cure(model, data, manifest, [each], flags)} for each in findings],
-        "command": _cure(model, data, manifest, [each for each in findings if each.is_confirmed], flags),
+        "findings": [each.described | {"command": cure([each]) if each.is_confirmed else None} for each in findings],
+        "command": cure(confirmed) if confirmed else None,
         "images": {"train": len(scene.train), "val": len(scene.val)},
         **session.notes.described,
         "seed": session.seed,
@@ -85,33 +114,35 @@ def discover(
         "device": str(session.device),
         "versions": library_versions(),
     }
+    page = render(result, [finding.exhibits for finding in findings], bound.classes.name)
     if session.output:
         ranks.wait_for_all()
         if ranks.is_rank_zero():
-            if isinstance(data, str | os.PathLike) and manifest and not Path(data).expanduser().is_absolute():
-                table = table.assign(file_name=[_relative(file, session.output.path) for file in table["file_name"]])
-            page = render(result, [finding.exhibits for finding in findings], bound.classes.name)
+            is_portable = isinstance(data, str | os.PathLike) and manifest and not Path(data).expanduser().is_absolute()
+            paths = ["file_name", *{MASK} & set(subject_columns(session.listing))] if is_portable else []
+            folder = session.output.path
+            moved = {
+                each: file_column([_relative(file, folder) for file in table[each]], table.index) for each in paths
+            }
             with session.output.writing() as folder:
                 records.write_json(folder / DISCOVERY_FILE, result)
+                write_csv(table.assign(**moved), folder / MANIFEST_FILE)
                 # A file name need not be valid UTF-8.
-                table.to_csv(folder / MANIFEST_FILE, index=False, errors="backslashreplace")
                 (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
-    return result
+    summary = (
+        f"Confirmed: {', '.join(each.column for each in confirmed)}." if confirmed else "No shortcut was confirmed."
+    )
+    tables = {"findings": pd.DataFrame(result["findings"], columns=_FINDING_COLUMNS), "images": table}
+    return View(result, summary=summary, tables=tables, page=page)
 
 
 def _search(scene: Scene, session: Session) -> list[Finding]:
-    findings = list(find_properties(scene))
-    if scene.scale is None:
-        session.notes.add("The inputs are no pictures, so nothing was sought in their pixels.")
-    else:
-        findings += find_in_classes(scene)
-        sizes = scene.train.labels.unique(return_counts=True)[1]
-        if small := int((sizes < MIN_IMAGES).sum()):
-            session.notes.add(f"{small} classes have fewer than {MIN_IMAGES} train images, too few to find a cue in.")
+    findings = find_shortcuts(scene, session.notes)
     if not len(scene.val):
-        session.notes.add("DATA has no val split. On images that it was trained on, a model's faults show less.")
-    findings += find_slices(scene)
-    return sorted(findings, key=lambda finding: finding.rank, reverse=True)
+        session.notes.add(
+            NO_VAL, "DATA has no val split. On images that it was trained on, a model's faults show less."
+        )
+    return sorted(findings + find_slices(scene), key=lambda finding: finding.rank, reverse=True)
 
 
 def _with_columns(whole: pd.DataFrame, read: pd.DataFrame, order: np.ndarray, session: Session) -> pd.DataFrame:
@@ -119,20 +150,34 @@ def _with_columns(whole: pd.DataFrame, read: pd.DataFrame, order: np.ndarray, se
     added = read.drop(columns=whole.columns).set_axis(order[: len(read)]).reindex(range(len(whole)), fill_value=UNREAD)
     if unread := int((added == UNREAD).any(axis=1).sum()):
         session.notes.add(
+            UNREAD_ROWS,
             f"{unread:,} rows, such as test rows, were not read and say {UNREAD!r} in the new columns. "
-            "To audit by those columns, fill them in with --all-rows."
+            "To audit by those columns, fill them in with --all-rows.",
         )
     return pd.concat([whole.reset_index(drop=True), added], axis=1)
 
 
 def _relative(file: str, folder: Path) -> str:
-    return os.path.relpath(Path(file).parent.resolve() / Path(file).name, folder)
+    return os.path.relpath(Path(file).parent.resolve() / Path(file).name, folder) if file else file
 
 
 def _cure(
-    model: ModelSource, data: DataSource, manifest: Path | None, findings: Sequence[Finding], flags: dict[str, Any]
-) -> str | None:
-    """Without a manifest to name columns in, `debias` finds the confirmed cues again by itself."""
-    if manifest and findings:
-        return shell_command("debias", [model, manifest], {"--attribute": [each.column for each in findings]} | flags)
-    return shell_command("debias", [model, data], flags) if any(each.is_confirmed for each in findings) else None
+    model: ModelSource, data: DataSource, flags: dict[str, Any], has_columns: bool, findings: Sequence[Finding]
+) -> str:
+    """A shell command, or a Python call if an input is a Python object.
+
+    Without a manifest to name columns in, `debias` finds the confirmed cues again by itself.
+    """
+    columns = [each.column for each in findings] if has_columns else None
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    if all(isinstance(each, str | int | os.PathLike) for each in (model, data, *flags.values())):
+        out = next(name for number in count(1) if not Path(name := "debiased" + f"-{number}" * (number > 1)).exists())
+        return shell_command("debias", [model, data], {"--attribute": columns} | flags | {"--out": out})
+
+    def spelled(name: str, value: Any) -> str:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return repr(value) if isinstance(value, str | int) else name
+
+    names = {flag.removeprefix("--").replace("-", "_"): value for flag, value in flags.items()}
+    arguments = [spelled("model", model), spelled("data", data), *([repr(columns)] if columns else [])]
+    return f"unshortcut.debias({', '.join([*arguments, *(f'{k}={spelled(k, v)}' for k, v in names.items())])})"

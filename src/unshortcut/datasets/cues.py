@@ -1,10 +1,11 @@
 """A cue is something visible that some images carry, such as a watermark or a tint. It can be put on others."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.datasets.filters import format_filter, matching
@@ -15,18 +16,26 @@ SCALE_IMAGES = 256
 PRESENT, ABSENT, UNREAD = "yes", "no", "unread"
 
 
+class Batch(NamedTuple):
+    """Pictures from 0 to 1 on any device, and the rows that they show. The same `draws` give the same edit."""
+
+    pictures: Tensor
+    images: Images
+    # A whole number for each picture, on the CPU.
+    draws: Tensor
+
+
 class Change(Protocol):
-    """Works on batches of pictures, with values from 0 to 1. The same whole numbers in `draws` give the same result."""
+    """Both methods return pictures on the batch's device, and never wait for it."""
 
-    def add(self, pictures: Tensor, draws: Tensor) -> Tensor: ...
+    def add(self, batch: Batch) -> Tensor: ...
 
-    def remove(self, pictures: Tensor) -> Tensor | None:
-        """None where it cannot be undone."""
+    def remove(self, batch: Batch) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
 class PixelScale:
-    """Between a model's inputs and pictures on the CPU with values from 0 to 1."""
+    """Between a model's inputs and pictures with values from 0 to 1."""
 
     black: Tensor
     white: Tensor
@@ -45,62 +54,98 @@ class PixelScale:
         return cls(black, inputs.amax((0, 2, 3), keepdim=True).maximum(black + 1e-6))
 
     def pictures(self, inputs: Tensor) -> Tensor:
-        return ((inputs - self.black) / (self.white - self.black)).cpu()
+        return (inputs - self.black) / (self.white - self.black)
 
     def inputs(self, pictures: Tensor) -> Tensor:
         return pictures.clamp(0, 1).to(self.black.device) * (self.white - self.black) + self.black
 
+    def edited(self, change: Callable[[Batch], Tensor], inputs: Tensor, images: Images, draws: Tensor) -> Tensor:
+        # Row numbers serve as draws too, and neighbours should not get like ones.
+        batch = Batch(self.pictures(inputs), replace(images, edit=None), draws * 2654435761 % (2**31 - 1))
+        return self.inputs(change(batch))
+
+    def copies(self, change: Callable[[Batch], Tensor], images: Images) -> Images:
+        """The same rows, which from now on are read with this change."""
+        earlier = images.edit or (lambda inputs, _: inputs)
+        return replace(
+            images,
+            edit=lambda inputs, rows: self.edited(change, earlier(inputs, rows), replace(images, rows=rows), rows),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Cue:
-    """The rows that meet `conditions` carry it. `paste` and `erase` suit `Images.edit`."""
+    """The rows that meet `conditions` carry it."""
 
     conditions: dict[str, str]
+    # Its kind's name. A picture has at most one cue of a kind.
+    name: str
     description: str
-    # The share of the picture that it covers, and whether always the same part.
-    area: float
-    fixed_place: bool
     change: Change
     scale: PixelScale
-    can_erase: bool
-    # Copies are like real images. Others serve to judge by, but a model trained on them learns their flaws.
-    is_faithful: bool
-    # What the column says of a row without the cue, if the cue can be erased and there is one such value.
-    without: dict[str, str] | None
+    # Putting it on turned the model towards its class, and taking it off turned the model away.
+    is_two_way: bool
+    # It is an exact overlay or tint, so a copy is as good as a real image.
+    is_exact: bool
 
     def __str__(self) -> str:
         return format_filter(self.conditions)
 
     @property
     def described(self) -> dict[str, object]:
-        return {"rows": str(self), "description": self.description, "area": self.area, "fixed_place": self.fixed_place}
+        return {"rows": str(self), "cue": self.name, "description": self.description, "two_way": self.is_two_way}
 
     def carried_by(self, images: Images) -> Tensor:
         return torch.tensor(matching(images.table, self.conditions))
 
-    def paste(self, inputs: Tensor, draws: Tensor) -> Tensor:
-        # Row numbers serve as draws too, and neighbours should not get like ones.
-        return self.scale.inputs(self.change.add(self.scale.pictures(inputs), draws * 2654435761 % (2**31 - 1)))
 
-    def erase(self, inputs: Tensor, _: Tensor | None = None) -> Tensor:
-        """The inputs as they are, if the cue cannot be undone."""
-        erased = self.change.remove(self.scale.pictures(inputs))
-        return inputs if erased is None else self.scale.inputs(erased)
+class Shuffler:
+    """Deals the cues out anew, whatever the label. Each kind is dealt apart, the widest edit first."""
+
+    def __init__(self, cues: Sequence[Cue], train: Images) -> None:
+        self._kinds = []
+        for name in dict.fromkeys(
+            cue.name for cue in sorted(cues, key=lambda cue: (cue.is_exact, cue.name != "surround"))
+        ):
+            alike = [cue for cue in cues if cue.name == name]
+            carried = torch.zeros(len(alike), train.total_rows, dtype=torch.bool)
+            carried[:, train.rows] = torch.stack([cue.carried_by(train) for cue in alike])
+            # A mark is put on half of the images. A class's surroundings are only one kind among the others'.
+            bare_share = (~carried[:, train.rows].any(0)).float().mean().item()
+            self._kinds.append((alike, carried, min(bare_share, 0.5 if alike[0].is_exact else 0.75)))
+
+    def has_cue(self, images: Images) -> Tensor:
+        return torch.stack([carried[:, images.rows].any(0) for _, carried, _ in self._kinds]).any(0)
+
+    def shuffled(self, images: Images, draws: Tensor) -> Tensor:
+        """The inputs, each with one cue of every kind or none, as its whole number in `draws` decides."""
+        inputs = images.inputs()
+        for position, (cues, carried, bare_share) in enumerate(self._kinds):
+            draws = (draws * 48271 + position) % (2**31 - 1)
+            carries, picks = carried[:, images.rows], F.one_hot(draws // 1000 % len(cues), len(cues)).T.bool()
+            gets = picks & (draws % 1000 >= 1000 * bare_share)
+            # An edit leaves traces. They must be on images of every class, or they become the new shortcut.
+            is_edited = (gets != carries).any(0) | (draws // 10**6 % 3 < (1 if cues[0].is_exact else 2))
+            traced = picks & is_edited & ~(gets | carries).any(0)
+            _apply(cues, "add", traced, inputs, images, draws // 7)
+            _apply(cues, "remove", (carries & is_edited) | traced, inputs, images, draws // 3)
+            _apply(cues, "add", gets & is_edited, inputs, images, draws)
+        return inputs
+
+    def contradicted(self, inputs: Tensor, images: Images) -> Tensor:
+        """The inputs with their own cues taken off. Those that have none of a kind get one."""
+        inputs = inputs.clone()
+        for cues, carried, _ in self._kinds:
+            carries, draws = carried[:, images.rows], images.rows * 48271 % 65537
+            _apply(cues, "remove", carries, inputs, images, draws)
+            _apply(
+                cues, "add", F.one_hot(draws % len(cues), len(cues)).T.bool() & ~carries.any(0), inputs, images, draws
+            )
+        return inputs
 
 
-def shuffle_cues(cues: Sequence[Cue], images: Images, draws: Tensor) -> Tensor:
-    """The inputs with their own cues erased, and each with one of the cues or none, as its whole number draws."""
-    inputs = images.inputs()
-    is_pasted, picks, draws = draws % 2 == 1, draws // 2 % len(cues), draws // (2 * len(cues))
-    carried = [cue.carried_by(images) for cue in cues]
-    for index, (cue, carries) in enumerate(zip(cues, carried, strict=True)):
-        # Erasing leaves traces. They must be on images of every class, or they become the new shortcut.
-        traced = cue.can_erase & ~carries & (picks == index) & (draws % 3 == 0)
-        if traced.any():
-            inputs[traced] = cue.paste(inputs[traced], draws[traced] // 3)
-        if (erased := cue.can_erase & (carries | traced)).any():
-            inputs[erased] = cue.erase(inputs[erased])
-    for index, (cue, carries) in enumerate(zip(cues, carried, strict=True)):
-        if (pasted := is_pasted & (picks == index) & (cue.can_erase | ~carries)).any():
-            inputs[pasted] = cue.paste(inputs[pasted], draws[pasted])
-    return inputs
+def _apply(cues: Sequence[Cue], verb: str, chosen: Tensor, inputs: Tensor, images: Images, draws: Tensor) -> None:
+    """Edit `inputs` in place. Row i of `chosen`, on the CPU, says which of them cue i is for."""
+    for cue, is_chosen in zip(cues, chosen, strict=True):
+        if len(places := is_chosen.nonzero()[:, 0]):
+            inputs[places] = cue.scale.edited(getattr(cue.change, verb), inputs[places], images[places], draws[places])

@@ -10,7 +10,6 @@ from torch import Tensor
 from unshortcut.datasets.images import Images, rank_within
 
 HELD_OUT_SHARE = 0.15
-TIED_GAP = 0.3
 
 
 def attribute_values(images: Images, columns: Sequence[str]) -> np.ndarray:
@@ -87,10 +86,3 @@ def hold_out(train: Images, strata: Tensor, generator: torch.Generator) -> tuple
     places, sizes = deal(train, strata, generator)
     held = places < (sizes * HELD_OUT_SHARE).ceil().minimum(sizes - 1)
     return train[~held], train[held]
-
-
-def is_tied(train: Images, column: str) -> bool:
-    """Whether some value is far more common in one class than in the rest."""
-    counts = pd.crosstab(train.labels.numpy(), train.table[column].to_numpy()).to_numpy()
-    others = counts.sum(0) - counts
-    return bool((counts / counts.sum(1, keepdims=True) - others / others.sum(1, keepdims=True)).max() >= TIED_GAP)

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.datasets.pictures import open_picture
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.sources import read_listing
 from unshortcut.progress import track
 
 Plant = Callable[[Image.Image, np.random.Generator], Image.Image]

@@ -1,49 +1,180 @@
-"""The test of a suspicion: carry the cue onto images of other classes, and count the predictions that follow it."""
+"""The test of a suspicion: move the cue between classes, and compare the real images that have it and lack it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+from scipy.stats import fisher_exact
 from torch import Tensor
 
+from unshortcut.datasets.cues import Batch
+from unshortcut.datasets.images import Images
+from unshortcut.discovery.cues.registry import VisualCue
 from unshortcut.discovery.findings import SHOWN_IMAGES, Exhibit, Finding
 from unshortcut.discovery.scene import Scene
 
-TESTED_IMAGES = 160
+TESTED_IMAGES, TESTED_CARRIERS, REAL_IMAGES = 200, 48, 400
+# A cue that turns at most one of this many images is not tried on more.
+FIRST_IMAGES = 64
 MIN_STANDARD_ERRORS = 3.5
+# Unusual images are harder for any model, so real ones must differ by this many points to confirm a finding alone.
+MIN_REAL_GAP, SIGNIFICANCE = 40.0, 0.001
+
+# Each version of the pictures, and what a report calls it.
+TITLES = {
+    "carriers": "Images that show it",
+    "cleaned": "The same, with it taken away",
+    "untouched": "Images of other classes",
+    "with_cue": "The same, with it added",
+    "with_control": "The same, with the control instead",
+}
+
+
+def edited_versions(cue: VisualCue, others: Batch, carriers: Batch | None) -> dict[str, Tensor]:
+    """`others` are of other classes and lack the cue. `carriers` are of its class and have it."""
+    versions = {"untouched": others.pictures, "with_cue": cue.add(others), "with_control": cue.control(others)}
+    if carriers:
+        versions |= {"carriers": carriers.pictures, "cleaned": cue.remove(carriers), "renewed": cue.add(carriers)}
+    return {name: pictures.clamp(0, 1) for name, pictures in versions.items()}
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A model's logits for each of `edited_versions`."""
+
+    logits: dict[str, Tensor]
+    output: int
+
+    def follows(self, version: str) -> Tensor:
+        return (self.logits[version].argmax(1) == self.output).float()
+
+    @property
+    def effect(self) -> float:
+        return 100 * _beyond(self.follows, "with_cue", "untouched", "with_control").mean().item()
+
+    @property
+    def is_clear(self) -> bool:
+        return _is_clear(_beyond(self.follows, "with_cue", "untouched", "with_control"))
+
+    @property
+    def pulls(self) -> bool:
+        """Adding the cue raises the class's odds, if only a little."""
+        return _is_clear(_beyond(self._log_odds, "with_cue", "untouched", "with_control"))
+
+    @property
+    def releases(self) -> bool:
+        """Taking it away lowers them, and by more than an edit that leaves it there."""
+        return "cleaned" in self.logits and _is_clear(
+            _beyond(lambda v: -self._log_odds(v), "cleaned", "carriers", "renewed")
+        )
+
+    @property
+    def described(self) -> dict[str, Any]:
+        carried = {name: _percent(self.follows(name)) for name in ("untouched", "with_cue", "with_control")}
+        evidence = {"carried": {"count": len(self.logits["untouched"])} | carried}
+        if "cleaned" in self.logits:
+            removed = {"before": _percent(self.follows("carriers")), "after": _percent(self.follows("cleaned"))}
+            evidence["removed"] = {"count": len(self.logits["carriers"])} | removed
+        return evidence
+
+    def _log_odds(self, version: str) -> Tensor:
+        logits = self.logits[version]
+        return logits[:, self.output] - logits.index_fill(1, torch.tensor(self.output), -torch.inf).logsumexp(1)
+
+
+class RealImages(NamedTuple):
+    """A model's answers on unedited images, and whether each has the cue."""
+
+    answers: Tensor
+    labels: Tensor
+    carries: Tensor
+    output: int
+
+    @property
+    def gap(self) -> float:
+        """How many points more often images get the class if they have the cue: among its own, or among the others.
+
+        It is 0 unless luck cannot explain it.
+        """
+        gaps = [0.0]
+        for side in (self.labels == self.output, self.labels != self.output):
+            having, lacking = (self.answers[side & each] == self.output for each in (self.carries, ~self.carries))
+            counts = [[int(each.sum()), int((~each).sum())] for each in (having, lacking)]
+            if fisher_exact(counts, alternative="greater").pvalue < SIGNIFICANCE:
+                gaps.append(100 * (having.float().mean() - lacking.float().mean()).item())
+        return max(gaps)
+
+    @property
+    def described(self) -> dict[str, Any]:
+        is_ours, is_right = self.labels == self.output, self.answers == self.labels
+        sides = {"with_cue": is_ours & self.carries, "without_cue": is_ours & ~self.carries}
+        sides |= {"others_with_cue": ~is_ours & self.carries, "others_without_cue": ~is_ours & ~self.carries}
+        return {
+            name: {"count": int(side.sum()), "accuracy": _percent(is_right[side]) if side.any() else None}
+            for name, side in sides.items()
+        }
+
+
+def real_sample(images: Images, output: int, generator: torch.Generator) -> Images:
+    return images.sample_each((images.labels == output).long(), REAL_IMAGES, generator)
+
+
+def compare_real(scene: Scene, finding: Finding, images: Images) -> float:
+    """Fill in `evidence.real`, and return the gap."""
+    real = RealImages(scene.logits(images).argmax(1), images.labels, finding.detect(images), finding.output)
+    finding.evidence["real"] = real.described
+    return real.gap
+
+
+def held_out(scene: Scene, output: int) -> Images:
+    """The same for every finding of a class."""
+    generator = torch.Generator().manual_seed(scene.generator.initial_seed())
+    return real_sample(scene.val if len(scene.val) else scene.train, output, generator)
 
 
 def run_experiment(scene: Scene, finding: Finding) -> None:
     """Fill in the finding's effect, status, evidence and exhibits."""
-    trait, output = finding.trait, finding.output
-    assert trait and finding.detect and finding.examples
+    cue, output = finding.cue, finding.output
+    assert cue
+    gap = compare_real(scene, finding, held_out(scene, output))
     others = scene.unseen_first(lambda images: images[images.labels != output], TESTED_IMAGES)
-    others = others[~finding.detect(others)] if len(others) else others
-    if not len(others):
+    others = others[~finding.detect(others)]
+    if not len(others) or not len(finding.examples):
         return
-    plain = scene.pictures(others)
-    draws = torch.randint(2**30, (len(plain),), generator=scene.generator)
-    versions = {"untouched": plain, "with_cue": trait.add(plain, draws), "with_control": trait.control(plain, draws)}
-    predicted = {name: scene.predictions(pictures) for name, pictures in versions.items()}
-    follows = {name: (each == output).float() for name, each in predicted.items()}
-    # A control that drives predictions away from the class must not add to the effect.
-    change = follows["with_cue"] - max(follows["untouched"], follows["with_control"], key=torch.sum)
-    finding.effect = 100 * change.mean().item()
-    is_clear = change.sum() >= MIN_STANDARD_ERRORS * change.norm()
-    finding.is_confirmed = bool(is_clear) and finding.effect >= trait.least_effect
-    finding.evidence["carried"] = {"count": len(plain)} | {name: _percent(each) for name, each in follows.items()}
-
-    carriers = scene.pictures(finding.examples)
-    before = scene.predictions(carriers)
-    finding.exhibits = [Exhibit("Images that show it", carriers[:SHOWN_IMAGES], before[:SHOWN_IMAGES])]
-    if (cleaned := trait.remove(carriers)) is not None:
-        after = scene.predictions(cleaned)
-        finding.evidence["removed"] = {"count": len(carriers), "before": _percent(before == output)}
-        finding.evidence["removed"]["after"] = _percent(after == output)
-        finding.exhibits.append(Exhibit("The same, with it taken away", cleaned[:SHOWN_IMAGES], after[:SHOWN_IMAGES]))
-    titles = ("Images of other classes", "The same, with it added", "The same, with the control instead")
+    first = others[:FIRST_IMAGES]
+    turned = scene.run(scene.model, cue.add(scene.batch(first))).logits.argmax(1) == output
+    if not gap and (turned & (scene.logits(first).argmax(1) != output)).sum() <= 1:
+        others = first
+    carriers = finding.examples[:TESTED_CARRIERS]
+    versions = edited_versions(cue, scene.batch(others), scene.batch(carriers))
+    logits = {"untouched": scene.logits(others), "carriers": scene.logits(carriers)}
+    logits |= {
+        name: scene.run(scene.model, pictures).logits for name, pictures in versions.items() if name not in logits
+    }
+    swap = Swap(logits, output)
+    finding.effect, finding.is_two_way = max(swap.effect, gap) if gap else swap.effect, swap.pulls and swap.releases
+    is_shown_by_real = gap >= MIN_REAL_GAP and (swap.pulls or swap.releases)
+    finding.is_confirmed = (swap.is_clear and swap.effect >= cue.least_effect) or is_shown_by_real
+    finding.evidence |= swap.described
     # The first images, not the best: the sample is random, so the report shows the effect at its true rate.
-    finding.exhibits += [
-        Exhibit(title, pictures[:SHOWN_IMAGES].clamp(0, 1), predicted[name][:SHOWN_IMAGES])
-        for title, (name, pictures) in zip(titles, versions.items(), strict=True)
+    finding.exhibits = [
+        Exhibit(title, versions[name][:SHOWN_IMAGES].clone(), swap.logits[name][:SHOWN_IMAGES].argmax(1))
+        for name, title in TITLES.items()
     ]
+    if finding.kind == "surround":
+        shown, masks = finding.exhibits[0].pictures, scene.subjects.masks(carriers[:SHOWN_IMAGES]).cpu()
+        title = f"Their subjects, by {'your' if scene.subjects.given(carriers).all() else 'estimated'} masks"
+        finding.exhibits.insert(1, Exhibit(title, torch.ones_like(shown).lerp(shown, masks), None))
+
+
+def _beyond(measure: Callable[[str], Tensor], version: str, *baselines: str) -> Tensor:
+    """Against the higher baseline, so that a control that drives answers away from the class adds nothing."""
+    return measure(version) - max(map(measure, baselines), key=torch.sum)
+
+
+def _is_clear(changes: Tensor) -> bool:
+    return bool(changes.sum() > MIN_STANDARD_ERRORS * changes.norm())
 
 
 def _percent(hits: Tensor) -> float:

@@ -1,12 +1,15 @@
 """Facts about image files that say nothing of their content."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
 from PIL import ExifTags, Image
 
+from unshortcut.datasets.images import Images
 from unshortcut.datasets.pictures import MALFORMED, opened_picture
+from unshortcut.datasets.readers.csv_table import printable
 from unshortcut.datasets.readers.splits import is_split_word
 
 # Each fact's name, and what a sentence calls it.
@@ -25,10 +28,16 @@ FILE_FACTS = {
 }
 
 
-def file_facts(table: pd.DataFrame) -> pd.DataFrame:
-    """One row of `FILE_FACTS` for each of the table's, from the files' headers alone."""
-    rows = [_facts(Path(file), label) for file, label in zip(table["file_name"], table["label"], strict=True)]
-    return pd.DataFrame(rows, columns=list(FILE_FACTS))
+class FileFacts:
+    """Gives one row of `FILE_FACTS` for each image, from its file's header, which is read once."""
+
+    def __init__(self) -> None:
+        self._read = cache(_facts)
+
+    def __call__(self, images: Images) -> pd.DataFrame:
+        table = images.table
+        rows = [self._read(Path(file), label) for file, label in zip(table["file_name"], table["label"], strict=True)]
+        return pd.DataFrame(rows, columns=list(FILE_FACTS))
 
 
 def _facts(file: Path, label: str) -> dict[str, object]:
@@ -49,8 +58,8 @@ def _facts(file: Path, label: str) -> dict[str, object]:
         "compression": round(sum(steps) / len(steps), 1),
         "camera": f"{tags.get(ExifTags.Base.Make, '')} {tags.get(ExifTags.Base.Model, '')}".strip("\0 ") or "none",
         "software": str(tags.get(ExifTags.Base.Software, "none")),
-        "folder": folders[-1] if folders else "",
-        "name_pattern": re.sub(r"\d+", "#", own_name.sub("", file.stem)),
+        "folder": printable(folders[-1]) if folders else "",
+        "name_pattern": re.sub(r"\d+", "#", own_name.sub("", printable(file.stem))),
     }
 
 

@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
-from unshortcut.discovery.cues.traits import Kind, Trait
+from unshortcut.discovery.cues.registry import CueKind, Kind, VisualCue
 from unshortcut.discovery.scene import Detect
 
-SHOWN_IMAGES = 8
+SHOWN_IMAGES = 6
+# A tested suspicion with less effect than this is folded away.
+WEAK_EFFECT = 10.0
 
 
 class Exhibit(NamedTuple):
-    """A row of pictures for the report, each with the class that the model gives it."""
+    """A row of pictures for the report, each with the class that the model gives it if it was asked."""
 
     title: str
     pictures: Tensor
-    predictions: Tensor
+    predictions: Tensor | None
 
 
 @dataclass(eq=False)
@@ -30,10 +32,16 @@ class Finding:
     column: str
     # The percentages of the class's images and of the others that show it.
     shares: tuple[float, float]
-    # None where the column is one of DATA's own.
-    detect: Detect | None
-    examples: Images | None = None
-    trait: Trait | None = None
+    detect: Detect
+    examples: Images
+    # DATA has the column already.
+    is_column: bool = False
+    cue: VisualCue | None = None
+    cue_kind: CueKind | None = None
+    # Putting the cue on and taking it off both moved the model.
+    is_two_way: bool = False
+    # Other findings that part the same images.
+    parts: list["Finding"] = field(default_factory=list)
     is_confirmed: bool = False
     effect: float | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
@@ -44,6 +52,17 @@ class Finding:
         """Higher is stronger."""
         strength = self.shares[0] - self.shares[1] if self.effect is None else self.effect
         return self.is_confirmed, self.effect is not None, strength
+
+    @property
+    def confirmed_cues(self) -> list["Finding"]:
+        return [each for each in (self, *self.parts) if each.cue and each.is_confirmed]
+
+    @property
+    def is_weak(self) -> bool:
+        """Not worth a reader's time. Most classes' files differ in size, because their subjects do in detail."""
+        if self.is_confirmed or self.kind in ("source", "slice"):
+            return False
+        return self.evidence.get("fact") == "file_size" if self.effect is None else self.effect < WEAK_EFFECT
 
     @property
     def described(self) -> dict[str, Any]:
@@ -57,4 +76,11 @@ class Finding:
             "share_in_class": round(self.shares[0], 1),
             "share_elsewhere": round(self.shares[1], 1),
             "evidence": self.evidence,
+            "cue": self.cue_kind and self.cue_kind.name,
+            "own_column": self.is_column,
+            "weak": self.is_weak,
+            "parts": [
+                {key: value for key, value in part.described.items() if key not in ("column", "own_column", "parts")}
+                for part in self.parts
+            ],
         }

@@ -1,6 +1,7 @@
 """Cues for `debias`: those that were discovered, and those behind DATA's own attributes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 import torch
@@ -8,85 +9,92 @@ import torch
 from unshortcut.datasets.cues import ABSENT, PRESENT, Cue
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import most_telling_group
+from unshortcut.discovery.conclusions import ALIKE, correlation
 from unshortcut.discovery.cues.marks import Mark
+from unshortcut.discovery.cues.registry import CUE_KINDS
 from unshortcut.discovery.findings import Finding
 from unshortcut.discovery.scene import Scene
-from unshortcut.discovery.search import find_around, find_between
+from unshortcut.discovery.search import FEATURED_IMAGES, find_between, sides_of
+from unshortcut.discovery.stored import cue_names
 from unshortcut.engine.goals.validation import ENOUGH_IMAGES
 
 MAX_VALUES = 10
 
 
-def as_cue(scene: Scene, finding: Finding, conditions: dict[str, str], without: dict[str, str] | None) -> Cue:
-    trait = finding.trait
-    assert trait and scene.scale and finding.examples
-    example = scene.pictures(finding.examples[:1])
-    can_erase = trait.remove(example) is not None
-    is_faithful = trait.kind != "surround"
-    place = (1.0, True)
-    if isinstance(trait, Mark):
-        place = (int(trait.shape.sum()) / example[0, 0].numel(), not trait.moves)
-    without = without if can_erase else None
-    return Cue(conditions, trait.words, *place, trait, scene.scale, can_erase, is_faithful, without)
+def as_cues(scene: Scene, findings: Sequence[Finding], conditions: dict[str, str]) -> list[Cue]:
+    return [
+        Cue(
+            conditions,
+            each.cue_kind.name,
+            each.cue.words,
+            each.cue,
+            scene.scale,
+            each.is_two_way,
+            each.cue_kind.is_exact,
+        )
+        for each in findings
+        if each.cue and each.cue_kind and scene.scale
+    ]
 
 
-def discovered_cues(scene: Scene, findings: Sequence[Finding]) -> list[Cue]:
-    return [as_cue(scene, each, {each.column: PRESENT}, {each.column: ABSENT}) for each in findings]
+def column_for(scene: Scene, finding: Finding, columns: Sequence[str]) -> dict[str, str] | None:
+    """The value of one of DATA's own columns that picks the same images as the finding."""
+    sample = scene.train.sample_evenly(scene.train.labels, FEATURED_IMAGES, scene.generator)
+    choices = [{column: value} for column in columns for value in sample.table[column].unique()]
+    return next(
+        (
+            each
+            for each in choices
+            if correlation(finding.detect(sample), torch.tensor(matching(sample.table, each))) >= ALIKE
+        ),
+        None,
+    )
+
+
+def stored_cues(scene: Scene, finding: dict[str, Any]) -> list[Cue]:
+    """Learn a confirmed finding's cues again from its column, which the user may have corrected."""
+    conditions = {finding["column"]: PRESENT}
+    carries = torch.tensor(matching(scene.train.table, conditions))
+    if scene.scale is None or not carries.any() or carries.all():
+        return []
+    sides = sides_of(scene, scene.train, carries, is_known=True)
+    return as_cues(scene, find_between(sides, _class_behind(scene, carries), cue_names(finding)), conditions)
 
 
 def cues_behind(scene: Scene, columns: Sequence[str], named: dict[str, str]) -> Iterator[Cue]:
     """Look behind each attribute's values, or behind the rows that `named` picks."""
     if scene.scale is None:
         return
+    exact = [name for name, kind in CUE_KINDS.items() if kind.is_exact]
     if named and not columns:
-        yield from _behind(scene, named, None)
+        yield from _behind(scene, named, exact)
     for column in columns:
         values = list(scene.train.table[column].value_counts().index)
         first = named.get(column) or most_telling_group(scene.train, [column])[column]
-        if set(values) == {PRESENT, ABSENT}:
-            first = PRESENT
+        first = PRESENT if set(values) == {PRESENT, ABSENT} else first
+        # Rough copies are worth their time only where real images are too few to learn from and to judge by.
+        counts = pd.crosstab(scene.val.labels.numpy(), scene.val.table[column].to_numpy())
+        has_enough = counts.shape[1] >= len(values) and counts.min(axis=None) >= ENOUGH_IMAGES
         cues: list[Cue] = []
-        for value in list(dict.fromkeys([first, *values]))[:MAX_VALUES]:
-            # Of two values, the second is only the lack of the first.
-            if len(values) > 2 or not cues:
-                cues += _behind(scene, {column: value}, _opposite(column, value, values))
-        yield from cues or _around(scene, column)
+        for names in (exact, [] if has_enough else [name for name in CUE_KINDS if name not in exact]):
+            for value in [] if cues or not names else list(dict.fromkeys([first, *values]))[:MAX_VALUES]:
+                # Of two values, the second is only the lack of the first.
+                if len(values) > 2 or not cues:
+                    cues += _behind(scene, {column: value}, names)
+        yield from cues
 
 
-def _opposite(column: str, value: str, values: Sequence[str]) -> dict[str, str] | None:
-    return {column: next(each for each in values if each != value)} if len(values) == 2 else None
-
-
-def _behind(scene: Scene, conditions: dict[str, str], without: dict[str, str] | None) -> list[Cue]:
-    carries = torch.tensor(matching(scene.train.table, conditions))
+def _behind(scene: Scene, conditions: dict[str, str], names: Collection[str]) -> list[Cue]:
+    train, carries = scene.train, torch.tensor(matching(scene.train.table, conditions))
     if not carries.any():
         return []
-    ours, theirs = scene.train[carries], scene.train[~carries]
     # Against images of the same classes, what the classes themselves look like cancels out.
-    alike = theirs.of_classes((ours.labels.bincount() >= 0.1 * len(ours)).nonzero()[:, 0].tolist())
-    findings = find_between(
-        scene, ours, alike if len(alike) >= ENOUGH_IMAGES else theirs, _class_behind(scene, carries)
-    )
-    # Only an exact mark is surely what the column means. Anything vaguer must show that the model follows it.
-    return [
-        as_cue(scene, each, conditions, without)
-        for each in findings
-        if each.is_confirmed or (isinstance(each.trait, Mark) and each.examples)
-    ][:1]
-
-
-def _around(scene: Scene, column: str) -> list[Cue]:
-    """Swapped surroundings serve only to judge by, so they are sought only where validation needs copies."""
-    codes, values = pd.factorize(scene.train.table[column])
-    counts = pd.crosstab(scene.val.labels.numpy(), scene.val.table[column].to_numpy())
-    if len(values) > MAX_VALUES or (counts.shape[1] >= len(values) and counts.min(axis=None) >= ENOUGH_IMAGES):
-        return []
-    targets = torch.tensor(codes)
-    cues: list[Cue] = []
-    for code, finding in find_around(scene, targets, lambda code: _class_behind(scene, targets == code)):
-        if finding.is_confirmed and (len(values) > 2 or not cues):
-            cues.append(as_cue(scene, finding, {column: values[code]}, _opposite(column, values[code], values)))
-    return cues
+    is_alike = train.has(*(train.labels[carries].bincount() >= 0.1 * carries.sum()).nonzero()[:, 0].tolist())
+    kept = carries | is_alike if (is_alike & ~carries).sum() >= ENOUGH_IMAGES else torch.ones_like(carries)
+    findings = find_between(sides_of(scene, train[kept], carries[kept]), _class_behind(scene, carries), names)
+    # Only a mark is surely what the column means. Anything vaguer must show that the model follows it.
+    sure = [each for each in findings if each.is_confirmed or (isinstance(each.cue, Mark) and len(each.examples))]
+    return as_cues(scene, sure, conditions)
 
 
 def _class_behind(scene: Scene, carries: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 """Plain operations on batches of pictures shaped (count, channels, height, width), with values from 0 to 1."""
 
 import math
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +17,19 @@ MAX_PLAIN_SHARE = 0.4
 
 def mix(matrix: Tensor, pictures: Tensor) -> Tensor:
     """Apply a matrix to every pixel's channels."""
-    return torch.einsum("ij,njhw->nihw", matrix, pictures)
+    return torch.einsum("ij,njhw->nihw", matrix.to(pictures.device), pictures)
 
 
 def blur(pictures: Tensor, sigma: float) -> Tensor:
     if sigma <= 0:
         return pictures
-    return _smoother(pictures.shape[-2], sigma) @ pictures @ _smoother(pictures.shape[-1], sigma).T
+    down, across = (_smoother(side, sigma, pictures.device) for side in size_of(pictures))
+    return down @ pictures @ across.T
 
 
-def _smoother(side: int, sigma: float) -> Tensor:
-    places = torch.arange(side)
+@lru_cache(maxsize=64)
+def _smoother(side: int, sigma: float, device: torch.device) -> Tensor:
+    places = torch.arange(side, device=device)
     weights = ((places[:, None] - places) / sigma).square().div(-2).softmax(1)
     # Denormal numbers would slow the product tenfold.
     return weights * (weights > 1e-6)
@@ -41,7 +44,9 @@ def detail(pictures: Tensor) -> Tensor:
 
 
 def dilate(masks: Tensor, radius: int) -> Tensor:
-    return F.max_pool2d(masks.float(), 2 * radius + 1, 1, radius) > 0
+    down, across = (torch.arange(side, device=masks.device) for side in size_of(masks))
+    down, across = (((places[:, None] - places).abs() <= radius).float() for places in (down, across))
+    return down @ masks.float() @ across > 0
 
 
 def inpaint(pictures: Tensor, known: Tensor) -> Tensor:
@@ -56,10 +61,11 @@ def inpaint(pictures: Tensor, known: Tensor) -> Tensor:
 
 def windows(pictures: Tensor, corners: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """Cut a window from each picture at its (top, left) corner. Also returns which of its pixels lie inside."""
-    rows, columns = (corners[:, axis, None] + torch.arange(size[axis]) for axis in range(2))
+    device, corners = pictures.device, corners.to(pictures.device)
+    rows, columns = (corners[:, axis, None] + torch.arange(size[axis], device=device) for axis in range(2))
     height, width = pictures.shape[-2:]
     inside = ((rows >= 0) & (rows < height))[:, :, None] & ((columns >= 0) & (columns < width))[:, None]
-    each = torch.arange(len(pictures))[:, None, None]
+    each = torch.arange(len(pictures), device=device)[:, None, None]
     cut = pictures[each, :, rows.clamp(0, height - 1)[:, :, None], columns.clamp(0, width - 1)[:, None]]
     return cut.permute(0, 3, 1, 2), inside[:, None]
 
@@ -72,6 +78,12 @@ def placed(pieces: Tensor, corners: Tensor, size: tuple[int, int]) -> Tensor:
 
 def size_of(pictures: Tensor) -> tuple[int, int]:
     return pictures.shape[-2], pictures.shape[-1]
+
+
+def resized(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    if size_of(maps) == size:
+        return maps
+    return F.interpolate(maps, size, mode="area" if maps.shape[-1] > size[1] else "bilinear")
 
 
 def thumbnails(pictures: Tensor) -> Tensor:
@@ -87,6 +99,12 @@ def distance_from_centre(size: tuple[int, int]) -> Tensor:
     """0 in the middle, and 1 halfway along each edge."""
     down, across = ((2 * torch.arange(side) + 1) / side - 1 for side in size)
     return torch.hypot(down[:, None], across)
+
+
+def centre_and_rim(size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Where a subject nearly always is, and where it seldom is."""
+    distance = distance_from_centre(size)
+    return distance <= distance.min().clamp(min=0.35), distance >= distance.max().clamp(max=1.0)
 
 
 def has_background(pictures: Tensor) -> bool:

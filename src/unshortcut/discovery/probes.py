@@ -1,8 +1,13 @@
 """A linear guess from features that never rests on the row that it is about."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from unshortcut.datasets.groups import balancing_weights
+from unshortcut.datasets.images import Images
+from unshortcut.discovery.separation import split_at
 from unshortcut.numerics.linear_models import ridge, standardiser
 
 FOLDS = 5
@@ -29,6 +34,26 @@ class Probe:
 
     def _scaled(self, features: Tensor) -> Tensor:
         return (features.double() - self._mean) / self._spread
+
+
+class SideProbe:
+    """Tells `ours` from `theirs` by the features that `read` gives."""
+
+    def __init__(self, read: Callable[[Images], Tensor], ours: Images, theirs: Images) -> None:
+        both = ours + theirs
+        is_ours, self._read = torch.arange(len(both)) < len(ours), read
+        self._probe = Probe(read(both), both.rows, is_ours[:, None], balancing_weights(is_ours.long()))
+        found, mistaken = self.says_ours(both).split([len(ours), len(theirs)])
+        self._split = split_at(0.5, found, mistaken)
+        # The images of each side that look like it.
+        self.typical = ours[found], theirs[~mistaken]
+
+    def says_ours(self, images: Images) -> Tensor:
+        return self._probe(self._read(images), images.rows)[:, 0] > 0.5
+
+    def tells(self, gap: float) -> bool:
+        """Whether the shares of the two sides that it takes for ours differ by this much, and by more than luck."""
+        return self._split.is_wider_than(gap) and min(map(len, self.typical)) > 1
 
 
 def _folds(rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Properties: facts about the files, or columns of DATA, that predict the label. The model may or may not use them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from unshortcut.datasets.cues import UNREAD
+from unshortcut.datasets.images import Images
 from unshortcut.datasets.listing import MAX_GUESSED_VALUES, RESERVED_COLUMNS
-from unshortcut.discovery.facts import FILE_FACTS, file_facts
+from unshortcut.datasets.masks import subject_columns
+from unshortcut.discovery.facts import FILE_FACTS, FileFacts
 from unshortcut.discovery.findings import Finding
 from unshortcut.discovery.scene import Scene
 from unshortcut.discovery.separation import best_split, split_at
@@ -31,14 +34,16 @@ def find_properties(scene: Scene) -> Iterator[Finding]:
     """For each fact, the class that it tells best."""
     known = scene.train + scene.val
     sample = known.sample_evenly(known.labels, SCANNED_IMAGES, scene.generator)
-    own = sample.table.drop(columns=list(RESERVED_COLUMNS), errors="ignore")
-    facts = pd.DataFrame() if sample.decoder.listing.fetch_item else file_facts(sample.table)
+    own = sample.table.drop(columns=[*RESERVED_COLUMNS, *subject_columns(sample.decoder.listing)], errors="ignore")
+    outputs, sizes = sample.labels.unique(return_counts=True)
+    facts_of = FileFacts()
+    facts = pd.DataFrame() if sample.decoder.listing.fetch_item else facts_of(sample)
     for table in (own, facts):
         for column in table:
             values = _as_numbers(table[column]) if table is own else table[column]
             told = [
                 (rule, each)
-                for each in sample.labels.unique().tolist()
+                for each in outputs[sizes >= MIN_IMAGES].tolist()
                 if (rule := _rule(values, sample.labels == each))
             ]
             if not told:
@@ -52,13 +57,20 @@ def find_properties(scene: Scene) -> Iterator[Finding]:
                 f"The {subject} is {rule.words} for {shares[0]:.0f}% of the images of {name} "
                 f"and for {shares[1]:.0f}% of the others."
             )
-            finding = Finding("property", output, name, description, column, shares, None, sample[hits & is_ours])
-            if table is facts:
-                finding.detect = lambda images, rule=rule, column=column: rule.hits(file_facts(images.table)[column])
-            elif values.dtype.kind == "f":
-                finding.detect = lambda images, rule=rule, column=column: rule.hits(_numbers(images.table[column]))
-            finding.evidence["classes_told"] = len(told)
+            read = facts_of if table is facts else partial(_cells, as_numbers=values.dtype.kind == "f")
+            detect = partial(_holds, rule, read, column)
+            finding = Finding("property", output, name, description, column, shares, detect, sample[hits & is_ours])
+            finding.is_column = table is own and values.dtype.kind != "f"
+            finding.evidence = {"classes_told": len(told)} | ({"fact": column} if table is facts else {})
             yield finding
+
+
+def _holds(rule: Rule, read: Callable[[Images], pd.DataFrame], column: str, images: Images) -> Tensor:
+    return rule.hits(read(images)[column])
+
+
+def _cells(images: Images, as_numbers: bool) -> pd.DataFrame:
+    return images.table.apply(_numbers) if as_numbers else images.table
 
 
 def _merit(hits: Tensor, is_ours: Tensor) -> float:

@@ -7,11 +7,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from unshortcut.datasets.cues import PixelScale
+from unshortcut.datasets.cache import RowCache
+from unshortcut.datasets.cues import Batch, PixelScale
 from unshortcut.datasets.images import Images
-from unshortcut.engine.network import CHUNK_SIZE
+from unshortcut.discovery.pixels import resized, size_of
+from unshortcut.discovery.subjects import Subjects
+from unshortcut.discovery.textures import Textures, pixel_maps
+from unshortcut.engine.network import CHUNK_SIZE, FrozenModel
 from unshortcut.models.classifier import Classifier, Outputs
+from unshortcut.models.feature_maps import FeatureMaps
 from unshortcut.progress import track
+
+# Masks come from the feature maps at these depths, of pictures at up to this size.
+SUBJECT_DEPTHS, SUBJECT_SIDE = (0.5, 0.75), 128
 
 # Whether each image shows something.
 Detect = Callable[[Images], Tensor]
@@ -37,7 +45,32 @@ class Scene:
 
     def pictures(self, images: Images) -> Tensor:
         assert self.scale is not None
-        return self.scale.pictures(images.inputs())
+        return self.scale.pictures(images.inputs()).cpu()
+
+    def batch(self, images: Images) -> Batch:
+        """Without randomness, so that any two models can be shown the same edits."""
+        return Batch(self.pictures(images), images, images.rows * 2654435761 % (2**31 - 1))
+
+    @cached_property
+    def subjects(self) -> Subjects:
+        assert self.scale is not None
+        scale, reader, example = self.scale, FeatureMaps(self.onlooker, SUBJECT_DEPTHS), self.model.example
+        # A base sees a small picture better enlarged, and a mask needs no large one.
+        side = min(size_of(example))
+        factor = min(SUBJECT_SIDE / side, 2) if self.onlooker is not self.model else 1
+        size = round(factor * example.shape[2]), round(factor * example.shape[3])
+        size = size if reader.accepts(resized(example, size)) else size_of(example)
+        return Subjects(
+            self.train,
+            lambda images: scale.pictures(images.inputs()),
+            lambda pictures: reader(scale.inputs(resized(pictures, size))) or [pixel_maps(pictures)],
+            self.generator.initial_seed(),
+        )
+
+    @cached_property
+    def textures(self) -> Textures:
+        assert self.scale is not None
+        return Textures(self.onlooker, self.scale)
 
     @torch.no_grad()
     def run(self, model: Classifier, pictures: Tensor) -> Outputs:
@@ -45,13 +78,25 @@ class Scene:
         parts = [model(self.scale.inputs(chunk), fast=True) for chunk in pictures.split(CHUNK_SIZE)]
         return Outputs(*(torch.cat(each).cpu() for each in zip(*parts, strict=True)))
 
-    def predictions(self, pictures: Tensor) -> Tensor:
-        return self.run(self.model, pictures).logits.argmax(1)
+    def detector(self, shown_by: Callable[[Batch], Tensor]) -> Detect:
+        """Each image is looked at once."""
+        cache = RowCache()
 
-    def detector(self, shown_by: Callable[[Tensor], Tensor]) -> Detect:
-        return lambda images: torch.cat(
-            [shown_by(self.pictures(chunk)) for chunk in track(images.chunks(4 * CHUNK_SIZE), "Looking")]
-        )
+        def detect(images: Images) -> Tensor:
+            def look(missing: list[int]) -> Tensor:
+                return torch.cat([shown_by(self.batch(each)) for each in track(images[missing].chunks(128), "Looking")])
+
+            keys = [(images.decoder, *key) for key in images.keys]
+            return cache.fetch(keys, look) if keys else torch.zeros(0, dtype=torch.bool)
+
+        return detect
+
+    def logits(self, images: Images) -> Tensor:
+        return self._frozen.predict(images)
+
+    @cached_property
+    def _frozen(self) -> FrozenModel:
+        return FrozenModel(self.model, fast=True)
 
     def unseen_first(self, among: Callable[[Images], Images], count: int) -> Images:
         """A sample that takes train images only where validation has too few: the model may know them by heart."""

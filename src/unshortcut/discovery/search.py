@@ -1,114 +1,149 @@
-"""The search for cues in the pixels: each class against the rest, or the rows of an attribute against the rest."""
+"""The search that `discover` and `debias` share: each class against the rest, for every kind of cue."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
-from torch import Tensor
 
+from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.images import Images
-from unshortcut.discovery.cues import surroundings
-from unshortcut.discovery.cues.borders import Border, find_border
-from unshortcut.discovery.cues.casts import Cast, find_cast
-from unshortcut.discovery.cues.looks import Look, find_looks
-from unshortcut.discovery.cues.marks import Mark, find_mark
-from unshortcut.discovery.cues.traits import Trait
+from unshortcut.discovery.conclusions import concluded
+from unshortcut.discovery.cues.registry import COMPARED_IMAGES, CUE_KINDS, CueKind, Sides, VisualCue
 from unshortcut.discovery.experiment import run_experiment
 from unshortcut.discovery.findings import Finding
-from unshortcut.discovery.pixels import has_background
-from unshortcut.discovery.scene import Detect, Scene
-from unshortcut.discovery.separation import split_at
+from unshortcut.discovery.properties import find_properties
+from unshortcut.discovery.scene import Scene
+from unshortcut.numerics.linear_models import standardised
 from unshortcut.progress import track
 
-COMPARED_IMAGES = 192
+NO_PICTURES = caveat("inputs-are-no-pictures")
+SMALL_CLASSES = caveat("classes-too-small-to-search")
+SCREENED = caveat("classes-screened")
+
 MIN_IMAGES = 12
-SURROUND_IMAGES = 1000
-TESTED_CARRIERS = 64
+# The images that pass through a network, over all classes.
+FEATURED_IMAGES = 800
+MAX_CLASSES, SCREENED_IMAGES = 50, 24
 
 
-def find_in_classes(scene: Scene) -> list[Finding]:
-    """Tested findings. One that only mirrors a stronger one, as with two classes, is left out."""
-    train, findings = scene.train, []
-    rest = train.sample_evenly(train.labels, 2 * COMPARED_IMAGES, scene.generator)
-    for output in track(train.labels.unique().tolist(), "Searching the classes"):
-        findings += find_between(scene, train.of_classes([output]), rest[rest.labels != output], output)
-    # A mark or a tint reaches the surroundings too, and is the better account.
-    explained = {finding.output for finding in findings if finding.is_confirmed}
-    if len(explained) < len(train.labels.unique()) - 1 or not explained:
-        around = find_around(scene, train.labels, lambda label: None if label in explained else label)
-        findings += [finding for _, finding in around]
-    return _without_mirrors(findings, rest)
+def find_shortcuts(scene: Scene, notes: Notes) -> list[Finding]:
+    """Tested findings, strongest first. Those that part the same images are one."""
+    findings, train = list(find_properties(scene)), scene.train
+    pool = train.sample_evenly(train.labels, FEATURED_IMAGES, scene.generator)
+    if scene.scale is None:
+        notes.add(NO_PICTURES, "The inputs are no pictures, so nothing was sought in their pixels.")
+        return concluded(scene, findings, pool)
+    outputs = _classes_to_search(scene, notes)
+    sides = {output: _class_sides(scene, pool, output) for output in outputs}
+    exact = [name for name, kind in CUE_KINDS.items() if kind.is_exact]
+    found = {
+        output: find_between(sides[output](), output, exact) for output in track(outputs, "Seeking marks and tints")
+    }
+    explained = [output for output in outputs if any(each.is_confirmed for each in found[output])]
+    for output in track(outputs, "Seeking styles and surroundings"):
+        # A mark or a tint reaches the surroundings too, and with two classes its lack marks the other.
+        is_explained = output in explained or (explained and len(train.present) == 2)
+        names = CUE_KINDS.keys() - exact - ({"surround"} if is_explained else set())
+        findings += [*found[output], *find_between(sides[output](), output, names, found[output])]
+    conclusions = concluded(scene, findings, pool)
+    # Files from another source may look different in a way that is no plain style.
+    for source in conclusions:
+        if source.kind == "source" and not source.confirmed_cues and source.output in sides:
+            findings += find_between(
+                sides_of(scene, pool, source.detect(pool), is_known=True), source.output, ["style"]
+            )
+    return concluded(scene, findings, pool)
 
 
-def find_between(scene: Scene, ours: Images, theirs: Images, output: int) -> list[Finding]:
-    """What sets `ours` apart: at most one thing laid over them, and one quality of the whole picture."""
-    ours, theirs = (each.sample(COMPARED_IMAGES, scene.generator) for each in (ours, theirs))
-    if min(len(ours), len(theirs)) < MIN_IMAGES:
+def sides_of(scene: Scene, images: Images, carries: torch.Tensor, *, is_known: bool = False) -> Sides:
+    ours, theirs = images[carries].sample(FEATURED_IMAGES // 2, scene.generator), images[~carries]
+    theirs = theirs.sample_evenly(theirs.labels, FEATURED_IMAGES // 2, scene.generator)
+    return Sides(scene, ours, theirs, len(ours), is_known)
+
+
+def find_between(sides: Sides, output: int, names: Collection[str], earlier: Collection[Finding] = ()) -> list[Finding]:
+    """Tested cues of these kinds. One is left out if it goes when the narrower ones are taken off."""
+    scene, findings = sides.scene, []
+    if min(len(sides.ours), len(sides.theirs)) < MIN_IMAGES:
         return []
-    marked, plain = scene.pictures(ours), scene.pictures(theirs)
-
-    def tested(trait: Mark | Border | Cast | Look) -> Finding:
-        return _tested(scene, trait, scene.detector(trait.shown_by), ours, theirs, output)
-
-    mark, findings = find_mark(marked, plain, scene.generator), []
-    exact, loose = (mark, None) if mark and mark.is_exact else (None, mark)
-    if overlays := [(each, tested(each)) for each in (exact, find_border(marked, plain)) if each]:
-        # A frame is both. Bars that differ from image to image pass for a mark too, but one that carries nothing.
-        overlay, finding = overlays[0] if overlays[0][1].is_confirmed else overlays[-1]
-        findings.append(finding)
-        if (carries := overlay.shown_by(marked)).any():
-            marked[carries] = overlay.remove(marked[carries])
-    # A tint also lowers contrast, and grain passes for a loose mark. The one that the model follows most explains it.
-    rivals = [tested(each) for each in (find_cast(marked, plain), *find_looks(marked, plain), loose) if each]
-    return findings + sorted(rivals, key=lambda finding: finding.rank)[-1:]
+    for kind in sorted((CUE_KINDS[name] for name in names), key=lambda kind: kind.order):
+        narrower = [each for each in (*earlier, *findings) if each.cue_kind and each.cue_kind.is_exact]
+        if cue := kind.find(sides):
+            finding = _suspected(sides, kind, cue, output)
+            if sides.is_known or not _is_explained(scene, finding, narrower):
+                run_experiment(scene, finding)
+                finding.description += _outcome(finding)
+                findings.append(finding)
+    return findings
 
 
-def find_around(scene: Scene, targets: Tensor, output_of: Callable[[int], int | None]) -> Iterator[tuple[int, Finding]]:
-    """The values of `targets`, one for each train image, that the surroundings alone give away.
-
-    `output_of` names the class that a value stands for, or None to pass it over.
-    """
-    train = scene.train
-    by_row = torch.zeros(train.total_rows, dtype=torch.long).index_put((train.rows,), targets)
-    known = train.sample_evenly(targets, SURROUND_IMAGES, scene.generator)
-    # On a plain background, all that lies outside the middle is the subject's own edge.
-    if len(known) < 4 * MIN_IMAGES or not has_background(scene.pictures(known[:TESTED_CARRIERS])):
-        return
-    guess = surroundings.Guesser(scene, known, by_row[known.rows])
-    guesses = guess(known)
-    for value in targets.unique().tolist():
-        is_ours, is_guessed, output = by_row[known.rows] == value, guesses == value, output_of(value)
-        if output is None or not 0 < is_ours.sum() < len(known):
-            continue
-        if split_at(0.5, is_guessed[is_ours], is_guessed[~is_ours]).is_wider_than(surroundings.MIN_SHARE):
-            sides = (known[side][:TESTED_CARRIERS] for side in (is_ours & is_guessed, ~is_ours & ~is_guessed))
-            trait = surroundings.Surround(*map(scene.pictures, sides))
-            yield value, _tested(scene, trait, partial(guess.gives, value), known[is_ours], known[~is_ours], output)
-
-
-def _tested(scene: Scene, trait: Trait, detect: Detect, ours: Images, theirs: Images, output: int) -> Finding:
-    carries, name = detect(ours), scene.name(output)
-    shares = 100 * carries.float().mean().item(), 100 * detect(theirs).float().mean().item()
-    description = f"{shares[0]:.0f}% of the images of {name} {trait.words}, against {shares[1]:.0f}% of the others"
-    finding = Finding(trait.kind, output, name, "", trait.name, shares, detect, ours[carries][:TESTED_CARRIERS], trait)
-    if carries.any():
-        run_experiment(scene, finding)
-    if finding.is_confirmed:
-        carried = finding.evidence["carried"]
-        outcome = f"with this added, the model says {name} for {carried['with_cue']:.0f}% of other classes' images"
-        finding.description = f"{description}, and {outcome}, up from {carried['untouched']:.0f}%."
-    else:
-        finding.description = f"{description}, but the model does not clearly follow it."
-    return finding
+def _classes_to_search(scene: Scene, notes: Notes) -> list[int]:
+    outputs, sizes = scene.train.labels.unique(return_counts=True)
+    if small := int((sizes < MIN_IMAGES).sum()):
+        notes.add(
+            SMALL_CLASSES, f"{small} classes have fewer than {MIN_IMAGES} train images, too few to find a cue in."
+        )
+    outputs = outputs[sizes >= MIN_IMAGES]
+    if len(outputs) <= MAX_CLASSES:
+        return outputs.tolist()
+    images = scene.train.of_classes(outputs.tolist())
+    images = images.sample_each(images.labels, SCREENED_IMAGES, scene.generator)
+    features, places = standardised(scene.textures(images).flatten(1)), torch.searchsorted(outputs, images.labels)
+    sums = features.new_zeros(len(outputs), features.shape[1]).index_add(0, places, features)
+    oddness = (sums / places.bincount()[:, None]).abs().topk(min(8, features.shape[1])).values.sum(1)
+    notes.add(
+        SCREENED,
+        f"Of {len(outputs):,} classes, the {MAX_CLASSES} whose images differ most from the rest in their early "
+        "features were searched for cues. To search others, give DATA with those classes alone.",
+    )
+    return outputs[oddness.topk(MAX_CLASSES).indices].sort().values.tolist()
 
 
-def _without_mirrors(findings: list[Finding], sample: Images) -> list[Finding]:
-    """If one of two classes is grainy, the other seems blurred. The more specific account is kept."""
-    kept: list[tuple[Finding, Tensor]] = []
-    vague = ("blur", "surround")
-    for finding in sorted(findings, key=lambda each: (each.is_confirmed, each.column not in vague, each.rank))[::-1]:
-        assert finding.detect
-        shown = finding.detect(sample)
-        if isinstance(finding.trait, Mark) or all((shown == other).float().mean() > 0.25 for _, other in kept):
-            kept.append((finding, shown))
-    return [finding for finding, _ in kept]
+def _class_sides(scene: Scene, pool: Images, output: int) -> Callable[[], Sides]:
+    """Made anew for each use, so that one class's pictures are held at a time."""
+    shared = pool.of_classes([output])
+    more = (scene.train.of_classes([output]) - shared).sample(max(COMPARED_IMAGES - len(shared), 0), scene.generator)
+    return partial(Sides, scene, shared + more, pool - shared, max(len(shared), 2 * MIN_IMAGES))
+
+
+def _suspected(sides: Sides, kind: CueKind, cue: VisualCue, output: int) -> Finding:
+    scene, name = sides.scene, sides.scene.name(output)
+    detect, ours = scene.detector(cue.shown_by), sides.ours[: COMPARED_IMAGES if kind.is_exact else sides.featured]
+    shares = (
+        100 * detect(ours).float().mean().item(),
+        100 * detect(sides.theirs[:COMPARED_IMAGES]).float().mean().item(),
+    )
+    description = f"{shares[0]:.0f}% of the images of {name} {cue.words}, against {shares[1]:.0f}% of the others"
+    return Finding(
+        kind.kind, output, name, description, kind.name, shares, detect, ours[detect(ours)], cue=cue, cue_kind=kind
+    )
+
+
+def _is_explained(scene: Scene, finding: Finding, narrower: list[Finding]) -> bool:
+    cleaned = finding.examples[: 4 * MIN_IMAGES]
+    # What the model does not follow cannot account for something that it may.
+    narrower = [each for each in narrower if each.is_confirmed or finding.kind == "style"]
+    if not narrower or not len(cleaned):
+        return False
+    assert scene.scale
+    for each in narrower:
+        assert each.cue
+        cleaned = scene.scale.copies(each.cue.remove, cleaned)
+    return bool(finding.detect(cleaned).float().mean() < 0.5)
+
+
+def _outcome(finding: Finding) -> str:
+    if not finding.is_confirmed:
+        return ", but the model does not clearly follow it."
+    carried, real, name = finding.evidence["carried"], finding.evidence["real"], finding.label
+    swapped = (
+        f". With it added, the model says {name} for {carried['with_cue']:.0f}% of other classes' images, "
+        f"up from {carried['untouched']:.0f}%."
+    )
+    having, lacking = real["with_cue"], real["without_cue"]
+    if not (having["count"] and lacking["count"]):
+        return swapped
+    return (
+        f"{swapped} On unedited images of {name}, it is right for {having['accuracy']:.0f}% of the {having['count']} "
+        f"that have it and for {lacking['accuracy']:.0f}% of the {lacking['count']} that lack it."
+    )

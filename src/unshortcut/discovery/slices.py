@@ -9,12 +9,14 @@ from torch import Tensor
 
 from unshortcut.datasets.cache import RowCache
 from unshortcut.datasets.images import Images
+from unshortcut.discovery.experiment import compare_real, held_out
 from unshortcut.discovery.findings import SHOWN_IMAGES, Exhibit, Finding
 from unshortcut.discovery.probes import Probe
 from unshortcut.discovery.scene import Scene
 from unshortcut.discovery.separation import best_split
-from unshortcut.engine.network import FrozenModel, map_images
+from unshortcut.engine.network import map_images
 from unshortcut.models.stages import cut_at
+from unshortcut.models.taps import channels_first
 
 SCORED_IMAGES = 1000
 MIN_IMAGES = 8
@@ -26,7 +28,6 @@ def find_slices(scene: Scene) -> list[Finding]:
     """Where the features foretell the mistakes, on images that the forecast was not fitted on."""
     pool = scene.val if len(scene.val) else scene.train
     pool = pool.sample_evenly(pool.labels, SCORED_IMAGES, scene.generator)
-    model = FrozenModel(scene.model, fast=True)
     features_of = _feature_reader(scene)
 
     def detect(images: Images, output: int, probe: Probe, threshold: float) -> Tensor:
@@ -38,7 +39,9 @@ def find_slices(scene: Scene) -> list[Finding]:
     findings = []
     for output in pool.labels.unique().tolist():
         images = pool.of_classes([output])
-        predictions = model.predict(images).argmax(1)
+        if len(images) < 2 * MIN_IMAGES:
+            continue
+        predictions = scene.logits(images).argmax(1)
         wrong = predictions != output
         if min(wrong.sum(), (~wrong).sum()) < MIN_IMAGES:
             continue
@@ -58,6 +61,7 @@ def find_slices(scene: Scene) -> list[Finding]:
         order = scores.argsort(descending=True)
         finding = Finding("slice", output, name, description, "slice", shares, found, images[order[inside[order]]])
         finding.evidence["accuracy"] = {"count": int(inside.sum()), "inside": round(ours, 1), "outside": round(rest, 1)}
+        compare_real(scene, finding, held_out(scene, output))
         if scene.scale:
             ends = {"The slice": order[inside[order]][:SHOWN_IMAGES], "The rest": order[~inside[order]][-SHOWN_IMAGES:]}
             finding.exhibits = [Exhibit(k, scene.pictures(images[v]), predictions[v]) for k, v in ends.items()]
@@ -74,8 +78,9 @@ def _feature_reader(scene: Scene) -> Callable[[Images], Tensor]:
         if scene.onlooker is not scene.model:
             return scene.onlooker(images.inputs(), fast=True).features
         maps = cut.before(images.inputs(), fast=True).float()
-        return (F.adaptive_avg_pool2d(maps, 2) if maps.ndim == 4 else maps.mean(1) if maps.ndim == 3 else maps).flatten(
-            1
-        )
+        if maps.ndim == 4:
+            maps = maps if cut.block is None else channels_first(cut.block, maps)
+            return F.adaptive_avg_pool2d(maps, 2).flatten(1)
+        return maps.mean(1) if maps.ndim == 3 else maps.flatten(1)
 
     return lambda images: map_images(images, lambda chunk: cache.fetch(chunk.keys, lambda new: compute(chunk[new])))

@@ -49,14 +49,13 @@ class Describer:
 
 
 def describe(scene: Scene, findings: Sequence[Finding], describer: Describer) -> None:
-    """Add to each slice and kind of surroundings the phrases that suit it better than the rest of its class."""
-    wanting = [each for each in findings if each.kind in ("slice", "surround")]
+    """Add to each slice, style and kind of surroundings the phrases that suit it better than the rest of its class."""
+    wanting = [each for each in findings if each.kind in ("slice", "surround", "style")]
     if not wanting or scene.scale is None:
         return
     phrases = (files(__package__) / "phrases.txt").read_text(encoding="utf-8").splitlines()
     texts = describer.texts([f"a photo {phrase}" for phrase in phrases])
     for finding in track(wanting, "Finding words"):
-        assert finding.detect and finding.examples
         members = scene.unseen_first(partial(Images.of_classes, classes=[finding.output]), 32 * COMPARED_IMAGES)
         sides = finding.examples[:COMPARED_IMAGES], members[~finding.detect(members)][:COMPARED_IMAGES]
         if min(map(len, sides)) < 4:

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.algorithms.registry import method
-from unshortcut.datasets.cues import shuffle_cues
+from unshortcut.datasets.cues import Shuffler
 from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
@@ -15,39 +15,55 @@ from unshortcut.engine.network import Gradient, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 from unshortcut.options import bounded
 
+# By default it goes through train this many times, within these numbers of steps.
+EPOCHS, LEAST_STEPS, MOST_STEPS = 2, 120, 1000
+# As multiples of the usual first rate. Each is tried only if the one before was not shown to work.
+RATE_SCALES = (3.0, 15.0, 0.5)
+
 
 @dataclass(frozen=True)
 class TransplantOptions(StepOptions):
-    steps: int | None = bounded(150, least=1)
-    batch_size: int = bounded(64, least=1)
-    trials: int = bounded(2, least=1)
+    trials: int = bounded(2, least=1, most=len(RATE_SCALES))
     # The weight of the true label beside the original's output.
     label_weight: float = bounded(0.5)
 
 
 @method("transplant", "debias", needs=("biased-rows", "cue"))
 def transplant(job: Job, options: TransplantOptions) -> Outcome:
-    """Take the cue off the images that carry it, paste it on images of every class, and train on those."""
+    """Deal the cues out anew among the images of every class, and train on those."""
     network, train = job.network(options.layers), job.train
-    draws = torch.zeros(train.total_rows, dtype=torch.long)
+    shuffler, draws = Shuffler(job.cues, train), torch.zeros(train.total_rows, dtype=torch.long)
+    # What the original says of an image rests on its style and its surroundings, whichever they are.
+    has_teacher = all(cue.is_exact for cue in job.cues)
 
     def loss(batch: Images) -> Tensor:
-        logits = job.model(shuffle_cues(job.cues, batch, draws[batch.rows]), fast=True).logits
-        fit, teacher = F.cross_entropy(logits, batch.targets, reduction="none"), job.original(batch).logits
-        # What the original says of an image with the cue rests on the cue.
-        is_plain = ~torch.stack([cue.carried_by(batch) for cue in job.cues]).any(0).to(fit.device)
-        taught = batch.task.divergence(teacher, logits) + options.label_weight * fit
-        return taught.where(is_plain, (1 + options.label_weight) * fit)
+        logits = job.model(shuffler.shuffled(batch, draws[batch.rows]), fast=True).logits
+        fit = F.cross_entropy(logits, batch.targets, reduction="none")
+        if not has_teacher:
+            return fit
+        taught = batch.task.divergence(job.original(batch).logits, logits) + options.label_weight * fit
+        return taught.where(~shuffler.has_cue(batch).to(fit.device), (1 + options.label_weight) * fit)
 
     def descent() -> Iterator[Gradient]:
         # The few images that conflict with the bias by nature are the best lessons, but too few to be half of them.
-        groups = group_ids(train, job.attributes)
-        odds = (train.labels.bincount()[train.labels] / groups.bincount()[groups]).sqrt().clamp(max=4)
+        groups, sizes = group_ids(train, job.attributes), train.labels.bincount()[train.labels]
+        odds = (sizes / groups.bincount()[groups]).sqrt().clamp(max=4)
+        odds /= train.labels.bincount(odds)[train.labels]
         while True:
             batch = train[torch.multinomial(odds, min(options.batch_size, len(train)), generator=job.generator)]
             draws[batch.rows] = torch.randint(2**30, (len(batch),), generator=job.generator)
             yield network.gradient(batch_mean(batch, loss))
 
-    outcome = tune(job, network, descent, options, repairs=True, schedule="cosine")
-    outcome.details = {"cues": [cue.described for cue in job.cues]}
-    return outcome
+    steps = options.steps or min(max(EPOCHS * len(train) // options.batch_size, LEAST_STEPS), MOST_STEPS)
+    tried, search = [], []
+    for scale in RATE_SCALES[: options.trials if options.lr is None else 1]:
+        job.model.restore(job.original.model.module.state_dict())
+        once = replace(options, steps=steps, trials=1)
+        outcome = tune(job, network, descent, once, repairs=True, schedule="cosine", rate_scale=scale)
+        tried.append((outcome, job.model.snapshot()))
+        search += outcome.search
+        if outcome.check.finished:
+            break
+    outcome, weights = max(tried, key=lambda each: each[0].check.rank)
+    job.model.restore(weights)
+    return replace(outcome, search=search, details={"cues": [cue.described for cue in job.cues]})

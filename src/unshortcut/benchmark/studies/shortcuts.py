@@ -20,7 +20,8 @@ from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.study import Line, Run, study
 from unshortcut.datasets.pictures import open_picture
 from unshortcut.datasets.planted import SHORTCUTS, Plant, write_planted
-from unshortcut.datasets.readers.paths import read_listing
+from unshortcut.datasets.readers.csv_table import write_csv
+from unshortcut.datasets.sources import read_listing
 from unshortcut.errors import InputError, unknown
 from unshortcut.outputs import OutputFolder
 
@@ -31,10 +32,16 @@ PLANTED_ON = {"watermark": 7, "cast": 3, "logo": 8, "blur": 4, "frame": 5}
 SIZES = {"small": {"train": 300, "val": 60, "test": 200}, "full": {"train": 500, "val": 100, "test": 1000}}
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {
     ("cifar10", "small"): {"size": 32, "epochs": 4},
-    ("cifar10", "full"): {"size": 48},
+    ("cifar10", "full"): {"size": 48, "epochs": 6},
     ("waterbirds", "small"): {"size": 128, "epochs": 3, "lr": 5e-4},
-    ("waterbirds", "full"): {"size": 128},
+    ("waterbirds", "full"): {"size": 128, "epochs": 6},
+    ("leaves", "small"): {"size": 64, "epochs": 4},
+    ("leaves", "full"): {"size": 128, "epochs": 6},
+    ("styles", "small"): {"size": 64, "epochs": 6},
+    ("styles", "full"): {"size": 96, "epochs": 6},
 }
+# The column that says which test images have the real shortcut. Only the scoring sees it.
+REAL = {"waterbirds": "place", "leaves": "place", "styles": "style"}
 HELD_OUT_SHARE = 0.15
 
 FOUND = {
@@ -44,25 +51,30 @@ FOUND = {
     "time": Column("Time over training's", "lower", 2),
     "tenfold": Column("Time with ten times the rows", "lower", 2),
 }
-CHOICE = {"method": Column("Method", "any", None), "goal": Column("Goal", "met", None)}
+CHOICE = {
+    "method": Column("Method", "any", None),
+    "evidence": Column("Evidence", "real or edited", None),
+    "cure_time": Column("Time over training's", "lower", 2),
+}
 STAGES = ("biased", "debiased", "unbiased")
 CURED = {
     f"{test}_{stage}": Column(f"{test.title()}: {stage}", "higher") for test in ("marked", CLEAN) for stage in STAGES
 }
 GROUPS = {
     f"{key}_{stage}": Column(f"{title}: {stage}", "higher")
-    for key, title in (("worst", "Worst group"), ("accuracy", "Mean group"))
+    for key, title in (("worst", "Worst group"), ("weak", "Weakest quarter"), ("accuracy", "Mean group"))
     for stage in STAGES[:2]
 }
 
 
 @study(
     "shortcuts",
-    datasets=("fashion", "cifar10", "waterbirds"),
+    datasets=("fashion", "cifar10", *REAL),
     tables={
         "found": ("What discover finds", FOUND),
         "cured": ("Test accuracy with the shortcut on every image, and on none", CURED | CHOICE),
-        "groups": ("Test accuracy by class and place", GROUPS | CHOICE),
+        "groups": ("Test accuracy by class and attribute", GROUPS | CHOICE),
+        "values": ("Test accuracy by attribute", {stage: Column(stage.title(), "higher") for stage in STAGES[:2]}),
     },
     profiles=tuple(SIZES),
 )
@@ -74,7 +86,7 @@ def shortcuts(run: Run) -> Iterator[Line]:
         if name not in PLANTED_ON:
             raise unknown("shortcut", name, PLANTED_ON)
     for seed in run.seeds:
-        yield from (_natural if run.dataset == "waterbirds" else _planted)(run, table, seed)
+        yield from (_natural if run.dataset in REAL else _planted)(run, table, seed)
 
 
 def _planted(run: Run, table: pd.DataFrame, seed: int) -> Iterator[Line]:
@@ -99,34 +111,47 @@ def _planted(run: Run, table: pd.DataFrame, seed: int) -> Iterator[Line]:
             zip(STAGES, (biased, _debiased(run, f"{name}-{seed}", biased, data, seed), unbiased), strict=True)
         )
         cured = run.kept(f"cured-{name}-{seed}", partial(_accuracies, run, models, test, SHORTCUTS[name], seed))
-        yield Line("cured", name, seed, cured | _choice(models["debiased"]))
+        yield Line("cured", name, seed, cured | _choice(biased, models["debiased"]))
 
 
 def _natural(run: Run, table: pd.DataFrame, seed: int) -> Iterator[Line]:
-    """The release's balanced validation split and its place column are withheld."""
-    if "place" not in table:
-        raise InputError(f"{run.manifest} has no column 'place'. Make it with `unshortcut data waterbirds`.")
-    rows, test = table.loc[table["split"] == "train", ["file_name", "label", "split"]], table[table["split"] == "test"]
-    rows.loc[rows.sample(frac=HELD_OUT_SHARE, random_state=seed).index, "split"] = "val"
-    test = test.sample(frac=1, random_state=0).groupby(["label", "place"]).head(2 * SIZES[run.profile]["test"])
+    """The attribute's column is withheld, and so is Waterbirds' balanced validation split."""
+    column = REAL[run.dataset]
+    if column not in table:
+        raise InputError(f"{run.manifest} has no column {column!r}, and the study scores the test rows by it. Add it.")
+    rows, test = table.loc[table["split"] != "test", ["file_name", "label", "split"]], table[table["split"] == "test"]
+    if run.dataset == "waterbirds" or not (rows["split"] == "val").any():
+        rows = rows[rows["split"] == "train"].copy()
+        rows.loc[rows.sample(frac=HELD_OUT_SHARE, random_state=seed).index, "split"] = "val"
+    test = test.sample(frac=1, random_state=0).groupby(["label", column]).head(2 * SIZES[run.profile]["test"])
 
     def write(out: Path) -> None:
         with OutputFolder(out, overwrite=False).writing() as folder:
-            rows.to_csv(folder / "manifest.csv", index=False)
+            write_csv(rows, folder / "manifest.csv")
 
-    def by_group(stage: str, model: Path) -> dict[str, float]:
-        hits = pd.Series(_hits(run, model, map(open_picture, test["file_name"]), test["label"]), test.index)
-        groups = 100 * hits.groupby([test["label"], test["place"]]).mean()
-        return {f"worst_{stage}": groups.min(), f"accuracy_{stage}": groups.mean()}
+    def by_group(model: Path) -> dict[str, Any]:
+        hits = 100 * pd.Series(_hits(run, model, map(open_picture, test["file_name"]), test["label"]), test.index)
+        groups = hits.groupby([test["label"], test[column]]).mean()
+        weak = groups.nsmallest(max(len(groups) // 4, 1)).mean()
+        return {
+            "worst": groups.min(),
+            "weak": weak,
+            "accuracy": groups.mean(),
+            "values": hits.groupby(test[column]).mean().to_dict(),
+        }
 
-    data = run.model(f"place-data-{seed}", write) / "manifest.csv"
-    biased = _trained(run, f"place-{seed}", data, seed)
-    yield Line("found", "place", seed, run.kept(f"found-place-{seed}", partial(_found, run, biased, data, seed)))
-    values: dict[str, Any] = {}
-    debiased = _debiased(run, f"place-{seed}", biased, data, seed)
-    for stage, model in zip(STAGES, (biased, debiased), strict=False):
-        values |= run.kept(f"groups-{stage}-{seed}", partial(by_group, stage, model))
-    yield Line("groups", "place", seed, values | _choice(debiased))
+    data = run.model(f"{column}-data-{seed}", write) / "manifest.csv"
+    biased = _trained(run, f"{column}-{seed}", data, seed)
+    yield Line("found", column, seed, run.kept(f"found-{column}-{seed}", partial(_found, run, biased, data, seed)))
+    debiased = _debiased(run, f"{column}-{seed}", biased, data, seed)
+    scores = {
+        stage: run.kept(f"groups-{stage}-{seed}", partial(by_group, model))
+        for stage, model in zip(STAGES, (biased, debiased), strict=False)
+    }
+    values = {f"{key}_{stage}": each[key] for stage, each in scores.items() for key in ("worst", "weak", "accuracy")}
+    yield Line("groups", column, seed, values | _choice(biased, debiased))
+    for value in scores["biased"]["values"]:
+        yield Line("values", value, seed, {stage: each["values"][value] for stage, each in scores.items()})
 
 
 def _write(rows: pd.DataFrame, plants: dict[str, Plant], seed: int, out: Path) -> None:
@@ -135,7 +160,7 @@ def _write(rows: pd.DataFrame, plants: dict[str, Plant], seed: int, out: Path) -
 
 
 def _trained(run: Run, name: str, data: Path, seed: int) -> Path:
-    recipe = RECIPES.get((run.dataset, run.profile), TINY_RECIPE)
+    recipe = RECIPES.get((run.dataset, run.profile), TINY_RECIPE) | {"augment": False}
     return run.model(name, lambda out: train(data, out=out, seed=seed, device=run.device, **recipe))
 
 
@@ -177,6 +202,11 @@ def _hits(run: Run, model: Path, pictures: Iterable[Image], labels: pd.Series) -
     return run.hits(model, {"test": labelled})
 
 
-def _choice(debiased: Path) -> dict[str, str]:
+def _choice(biased: Path, debiased: Path) -> dict[str, Any]:
     record = records.read(debiased)
-    return {"method": record["details"]["chosen_method"] or "none", "goal": "met" if record["goal_met"] else "missed"}
+    choice = {"method": record["details"]["chosen_method"] or "none", "goal": "met" if record["goal_met"] else "missed"}
+    return choice | {
+        "evidence": record["evidence"],
+        "gain": record["gain"],
+        "cure_time": record["seconds"] / records.read(biased)["seconds"],
+    }

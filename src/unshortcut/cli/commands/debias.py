@@ -3,7 +3,7 @@ from typing import Any
 
 import unshortcut
 from unshortcut.cli import display, flags
-from unshortcut.cli.commands.discover import Base
+from unshortcut.cli.commands.discover import Masks
 from unshortcut.cli.running import for_api, show_model
 
 SHOWN_GROUPS = 3
@@ -18,7 +18,8 @@ def debias(
     forget: flags.Filter = None,
     method: flags.Method = None,
     options: flags.Set = None,
-    base: Base = None,
+    base: flags.Base = None,
+    masks: Masks = None,
     private: flags.Private = None,
     as_json: flags.Json = False,
     **shared: Any,
@@ -29,6 +30,20 @@ def debias(
     if not as_json and display.is_rank_zero():
         _show_weakest_groups(result.record["details"].get("groups", []))
     show_model(result, as_json)
+    if not as_json and display.is_rank_zero():
+        display.line(_claim(result.record))
+
+
+def _claim(record: dict[str, Any]) -> str:
+    gain = record["gain"]
+    low, high = gain["interval"]
+    change = f"from {gain['before']:.0f}% to {gain['after']:.0f}% (a gain of {low:.0f} to {high:.0f} points)"
+    if record["evidence"] == "real":
+        return f"On {gain['count']} real validation images that the bias worked against, accuracy went {change}."
+    return (
+        f"Only edited images could show this: on {gain['count']} of them, accuracy went {change}. "
+        "The record's `collect` lists the real images that would confirm it."
+    )
 
 
 def _show_weakest_groups(groups: list[dict[str, Any]]) -> None:
@@ -38,11 +53,10 @@ def _show_weakest_groups(groups: list[dict[str, Any]]) -> None:
         [
             group["label"] + (f" with {group['column']}={group['value']}" if group["column"] else ""),
             group["count"],
-            group["copies"],
             f"{group['original_accuracy']:.1f}",
             f"{group['accuracy']:.1f}",
         ]
         for group in ends[0] + [each for each in ends[1] if each not in ends[0]]
     ]
     if rows:
-        display.table(["Weakest validation groups", "Images", "Of them copies", "Before, %", "After, %"], rows)
+        display.table(["Weakest validation groups", "Images", "Before, %", "After, %"], rows)

@@ -7,10 +7,11 @@ import unshortcut
 from unshortcut.cli import display, flags
 from unshortcut.cli.running import for_api, show
 
-Base = Annotated[
-    str | None,
-    Option("--base", metavar="MODEL", help="The weights that MODEL was fine-tuned from, if it does not name them."),
+Masks = Annotated[
+    Path | None,
+    Option("--masks", metavar="FOLDER", help="Pictures that show where each subject is. By default that is estimated."),
 ]
+SHOWN_SUSPICIONS = 3
 
 
 @flags.takes_shared
@@ -21,7 +22,8 @@ def discover(
     describe: Annotated[
         bool, Option("--describe", help="Let an image-text model propose words for slices. Downloads 800 MB.")
     ] = False,
-    base: Base = None,
+    base: flags.Base = None,
+    masks: Masks = None,
     all_rows: Annotated[
         bool, Option("--all-rows", help="Fill in the new columns for every row, test rows too, as `audit` needs.")
     ] = False,
@@ -34,10 +36,15 @@ def discover(
 
 
 def show_findings(discovery: dict[str, Any], out: Path) -> None:
-    for number, finding in enumerate(discovery["findings"], 1):
+    confirmed = [each for each in discovery["findings"] if each["status"] == "confirmed"]
+    suspected = [each for each in discovery["findings"] if each["status"] != "confirmed" and not each["weak"]]
+    shown = confirmed + suspected[:SHOWN_SUSPICIONS]
+    for number, finding in enumerate(shown, 1):
         effect = "" if finding["effect"] is None else f", effect {finding['effect']:.0f} points"
         display.line(f"{number}. {finding['status']} {finding['kind']} ({finding['column']}{effect})")
         display.line(f"   {finding['description']}")
+    if folded := len(discovery["findings"]) - len(shown):
+        display.line(f"The report also lists {folded} weaker suspicion{'s' * (folded > 1)}.")
     display.line(
         f"To remove what is confirmed: {discovery['command']}" if discovery["command"] else "No shortcut was confirmed."
     )

@@ -6,8 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from unshortcut.discovery.cues.traits import MIN_EFFECT, Kind
-from unshortcut.discovery.pixels import inpaint, size_of
+from unshortcut.datasets.cues import Batch
+from unshortcut.discovery.cues.registry import MIN_EFFECT, Sides, cue_kind
+from unshortcut.discovery.pixels import inpaint
 from unshortcut.discovery.separation import split_at
 
 TOLERANCE = 0.04
@@ -23,38 +24,47 @@ class Border:
     masks: Tensor
     colours: Tensor
 
-    kind: ClassVar[Kind] = "property"
-    name: ClassVar[str] = "border"
     words: ClassVar[str] = "have a plain border"
     least_effect: ClassVar[float] = MIN_EFFECT
 
-    def shown_by(self, pictures: Tensor) -> Tensor:
-        return _masks(pictures).flatten(1).any(1)
+    def shown_by(self, batch: Batch) -> Tensor:
+        return _masks(batch.pictures).flatten(1).any(1)
 
-    def add(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        picks = draws % len(self.masks)
-        return self.colours[picks].where(self.masks[picks], pictures)
+    def add(self, batch: Batch) -> Tensor:
+        return self._framed(batch, self.colours[batch.draws % len(self.masks)].to(batch.pictures))
 
-    def remove(self, pictures: Tensor) -> Tensor:
-        return inpaint(pictures, ~_masks(pictures))
+    def remove(self, batch: Batch) -> Tensor:
+        return inpaint(batch.pictures, ~_masks(batch.pictures))
 
-    def control(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        return pictures.roll(1, 0).where(self.masks[draws % len(self.masks)], pictures)
+    def control(self, batch: Batch) -> Tensor:
+        return self._framed(batch, batch.pictures.roll(1, 0))
+
+    def _framed(self, batch: Batch, filling: Tensor) -> Tensor:
+        return filling.where(self.masks[batch.draws % len(self.masks)].to(batch.pictures.device), batch.pictures)
 
 
-def find_border(marked: Tensor, plain: Tensor) -> Border | None:
+@cue_kind("border", "property", control="the same edges covered with another image", is_exact=True, order=2)
+def find_border(sides: Sides) -> Border | None:
+    marked, plain = sides.pictures
     masks = _masks(marked)
     ours, theirs = (each.flatten(1).any(1) for each in (masks, _masks(plain)))
     split = split_at(0.5, ours, theirs)
     if not split.is_wider_than(MIN_SHARE) or split.outside > MAX_SHARE_ELSEWHERE:
         return None
+    # The paper around a drawing goes on inside it.
+    if _in_corner_colour(marked[ours])[~masks[ours, 0]].mean() > 0.5:
+        return None
     return Border(masks[ours], marked[ours, :, :1, :1])
+
+
+def _in_corner_colour(pictures: Tensor) -> Tensor:
+    return ((pictures - pictures[:, :, :1, :1]).abs() < TOLERANCE).all(1).float()
 
 
 def _masks(pictures: Tensor) -> Tensor:
     """The lines in the corner's colour, where they run along two opposite edges."""
-    is_plain = ((pictures - pictures[:, :, :1, :1]).abs() < TOLERANCE).all(1).float()
-    masks = torch.zeros(len(pictures), *size_of(pictures), dtype=torch.bool)
+    is_plain = _in_corner_colour(pictures)
+    masks = torch.zeros_like(is_plain, dtype=torch.bool)
     for along in (1, 2):
         lines = (is_plain.mean(along) > 0.95).long()
         first, last = lines.cumprod(1), lines.flip(1).cumprod(1).flip(1)

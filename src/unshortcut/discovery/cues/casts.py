@@ -2,21 +2,21 @@
 
 import colorsys
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.discovery.cues.traits import Kind
-from unshortcut.discovery.pixels import OPPONENTS, mix, thumbnails
+from unshortcut.datasets.cues import Batch
+from unshortcut.discovery.cues.registry import Sides, cue_kind
+from unshortcut.discovery.pixels import OPPONENTS, centre_and_rim, has_background, mix, thumbnails
 from unshortcut.discovery.probes import Probe
 from unshortcut.discovery.separation import Split, best_split
 
 MIN_SHARE = 0.6
 BEYOND_NATURE = 0.78
-# Sky colours only the edges and fur only the middle. A cast shows in both.
-MIN_SHARE_IN_PART = 0.5
+# Sky colours only the rim and plumage only the centre. A cast shifts both alike, by at least this share.
+MIN_EVERYWHERE = 0.55
 MIN_CHROMA = 0.02
 # Where one set is tinted, the other differs from it too. The one that lies further from grey is the odd one.
 MIN_CHROMA_RATIO = 0.7
@@ -46,7 +46,8 @@ class Palette(NamedTuple):
     def repaint(self, pictures: Tensor, target: "Palette") -> Tensor:
         values = mix(OPPONENTS, pictures)
         tone = (values[:, :1] - self.darkest) / self.span
-        ours, theirs = (each.tint[0, :, None, None] + each.tint[1, :, None, None] * tone for each in (self, target))
+        tints = (each.tint.to(pictures)[..., None, None] for each in (self, target))
+        ours, theirs = (tint[0] + tint[1] * tone for tint in tints)
         colour = theirs + (values[:, 1:] - ours) * (target.spread / self.spread).clamp(max=1.5)
         return mix(OPPONENTS.T, torch.cat([target.darkest + target.span * tone, colour], dim=1))
 
@@ -57,9 +58,6 @@ class Cast:
     tinted: Palette
     probe: Probe
     split: Split
-
-    kind: ClassVar[Kind] = "colour"
-    name: ClassVar[str] = "cast"
 
     @property
     def least_effect(self) -> float:
@@ -72,51 +70,46 @@ class Cast:
         hue = 360 * colorsys.rgb_to_hsv(*colour.tolist())[0]
         return f"are tinted {next((name for end, name in HUES.items() if hue < end), 'red')}"
 
-    def shown_by(self, pictures: Tensor) -> Tensor:
-        return (
-            self.probe(_statistics(pictures), torch.zeros(len(pictures), dtype=torch.long))[:, 0] > self.split.threshold
-        )
+    def shown_by(self, batch: Batch) -> Tensor:
+        return self.probe(_statistics(batch.pictures), batch.images.rows)[:, 0] > self.split.threshold
 
-    def add(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        return self.plain.repaint(pictures, self.tinted)
+    def add(self, batch: Batch) -> Tensor:
+        return self.plain.repaint(batch.pictures, self.tinted)
 
-    def remove(self, pictures: Tensor) -> Tensor:
-        return self.tinted.repaint(pictures, self.plain)
+    def remove(self, batch: Batch) -> Tensor:
+        return self.tinted.repaint(batch.pictures, self.plain)
 
-    def control(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        """The opposite tint."""
-        return self.plain.repaint(pictures, self.tinted._replace(tint=2 * self.plain.tint - self.tinted.tint))
+    def control(self, batch: Batch) -> Tensor:
+        return self.plain.repaint(batch.pictures, self.tinted._replace(tint=2 * self.plain.tint - self.tinted.tint))
 
 
-def find_cast(marked: Tensor, plain: Tensor) -> Cast | None:
+@cue_kind("cast", "colour", control="the opposite change of colour", is_exact=True, order=3)
+def find_cast(sides: Sides) -> Cast | None:
+    marked, plain = map(thumbnails, sides.pictures)
     if marked.shape[1] != 3:
         return None
-    pictures, sizes = thumbnails(torch.cat([marked, plain])), [len(marked), len(plain)]
-    rows = torch.arange(len(pictures))
-
-    def fitted(part: Tensor | None) -> tuple[Probe, Tensor, Tensor]:
-        statistics = _statistics(pictures, part)
-        probe = Probe(statistics, rows, (rows < len(marked))[:, None])
-        ours, theirs = probe(statistics, rows)[:, 0].split(sizes)
-        return probe, ours, theirs
-
-    probe, ours, theirs = fitted(None)
+    statistics = _statistics(torch.cat([marked, plain]))
+    rows = torch.cat([sides.ours.rows[: len(marked)], sides.theirs.rows[: len(plain)]])
+    probe = Probe(statistics, rows, (torch.arange(len(rows)) < len(marked))[:, None])
+    ours, theirs = probe(statistics, rows)[:, 0].split([len(marked), len(plain)])
     split = best_split(ours, theirs)
     if not split.is_wider_than(MIN_SHARE):
         return None
-    middle = F.pad(torch.ones(16, 16, dtype=torch.bool), [8] * 4)
-    if not all(best_split(*fitted(part)[1:]).is_wider_than(MIN_SHARE_IN_PART) for part in (middle, ~middle)):
+    shift = mix(OPPONENTS[1:], (marked.mean(0) - plain.mean(0))[None])[0]
+    centre, rim = (shift[:, part].mean(1) for part in centre_and_rim((32, 32)))
+    is_everywhere = centre @ rim >= MIN_EVERYWHERE * max(centre @ centre, rim @ rim)
+    # Before one plain backdrop, the subject is all that a light or a dye can colour.
+    if not (sides.is_known or is_everywhere or not (has_background(plain) or has_background(marked))):
         return None
     sets = plain[theirs <= split.threshold], marked[ours > split.threshold]
     usual, chroma = (mix(OPPONENTS[1:], each).mean((0, 2, 3)).norm() for each in sets)
-    if chroma < max(MIN_CHROMA, MIN_CHROMA_RATIO * usual.item()):
+    if not sides.is_known and chroma < max(MIN_CHROMA, MIN_CHROMA_RATIO * usual.item()):
         return None
     return Cast(Palette.of(sets[0]), Palette.of(sets[1]), probe, split)
 
 
-def _statistics(pictures: Tensor, part: Tensor | None = None) -> Tensor:
+def _statistics(pictures: Tensor) -> Tensor:
     """How the channels differ from each other in the shadows, the mid-tones and the lights."""
-    small = thumbnails(pictures)
-    values = small.flatten(2) if part is None else small[:, :, part]
+    values = thumbnails(pictures).flatten(2)
     tones, means = values.quantile(TONES, dim=2).permute(1, 2, 0), values.mean(2)
     return torch.cat([(tones - tones.mean(1, keepdim=True)).flatten(1), means / (means.sum(1, keepdim=True) + 0.05)], 1)

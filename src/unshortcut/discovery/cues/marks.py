@@ -1,15 +1,15 @@
 """A mark: something laid over a picture, such as a watermark, a stamp or a frame, at any place and opacity."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
 
+from unshortcut.datasets.cues import Batch
+from unshortcut.discovery.cues.registry import MIN_EFFECT, Sides, cue_kind
 from unshortcut.discovery.cues.templates import Template, find_templates
-from unshortcut.discovery.cues.traits import MIN_EFFECT, Kind
 from unshortcut.discovery.pixels import detail, dilate, has_background, inpaint, placed, roughness, size_of, windows
 from unshortcut.discovery.separation import best_split, split_at, spread
 
@@ -48,9 +48,6 @@ class Mark:
     moves: bool
     is_exact: bool
 
-    kind: ClassVar[Kind] = "mark"
-    name: ClassVar[str] = "mark"
-
     @property
     def words(self) -> str:
         place = "in varying places" if self.moves else "in one place"
@@ -65,43 +62,50 @@ class Mark:
     def shape(self) -> Tensor:
         return (self.opacity > 0) | (self.ink != 0).any(1, keepdim=True)
 
-    def shown_by(self, pictures: Tensor) -> Tensor:
-        return self.template.match(detail(pictures))[0] > self.threshold
+    def shown_by(self, batch: Batch) -> Tensor:
+        return self.template.match(detail(batch.pictures))[0] > self.threshold
 
-    def add(self, pictures: Tensor, draws: Tensor) -> Tensor:
+    def add(self, batch: Batch) -> Tensor:
+        pictures, _, draws = batch
         picks = draws % len(self.corners)
         is_small = self.shape.sum() <= MAX_COPIED_AREA * pictures[0, 0].numel()
         is_real = is_small & ((draws // len(self.corners) % 2 == 1) | (not self.is_exact))
         ink = self.real_inks[picks].where(is_real[:, None, None, None], self.ink)
         return self._laid_over(pictures, ink, self.corners[picks])
 
-    def remove(self, pictures: Tensor) -> Tensor:
+    def remove(self, batch: Batch) -> Tensor:
+        pictures = batch.pictures
         corners, size = self.template.match(detail(pictures))[1], size_of(pictures)
         if self.shape.sum() <= MAX_PAINTED_AREA * size[0] * size[1]:
-            return inpaint(pictures, ~dilate(placed(self.shape, corners, size), 1))
-        opacity, ink = (placed(each, corners, size) for each in (self.opacity, self.ink))
+            return inpaint(pictures, ~dilate(placed(self.shape.to(pictures.device), corners, size), 1))
+        opacity, ink = (placed(each.to(pictures), corners, size) for each in (self.opacity, self.ink))
         return inpaint((pictures - ink) / (1 - opacity).clamp(min=0.3), opacity < 0.7)
 
-    def control(self, pictures: Tensor, draws: Tensor) -> Tensor:
+    def control(self, batch: Batch) -> Tensor:
         """Hide as much of each picture in the same place, with a piece of another instead of the mark."""
-        corners = self.corners[draws % len(self.corners)]
+        pictures, corners = batch.pictures, self.corners[batch.draws % len(self.corners)]
         others = windows(pictures.roll(1, 0), corners, size_of(self.ink))[0]
-        return self._laid_over(pictures, self.opacity * others, corners)
+        return self._laid_over(pictures, self.opacity.to(others) * others, corners)
 
     def _laid_over(self, pictures: Tensor, ink: Tensor, corners: Tensor) -> Tensor:
-        opacity, ink = (placed(each, corners, size_of(pictures)) for each in (self.opacity, ink))
+        opacity, ink = (placed(each.to(pictures), corners, size_of(pictures)) for each in (self.opacity, ink))
         return (1 - opacity) * pictures + ink
 
 
 class Stamp(Mark):
     """An opaque mark in one place, which is known by its very pixels."""
 
-    def shown_by(self, pictures: Tensor) -> Tensor:
+    def shown_by(self, batch: Batch) -> Tensor:
+        return self.is_on(batch.pictures)
+
+    def is_on(self, pictures: Tensor) -> Tensor:
         return _agrees(pictures, self.ink)[:, self.shape[0]].float().mean(1) > self.threshold
 
 
-def find_mark(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Mark | None:
-    """The mark that many of `marked` carry and few of `plain`. Half of each finds it, and the other half checks it."""
+@cue_kind("mark", "mark", control="the same spot covered with a piece of another image", is_exact=True, order=1)
+def find_mark(sides: Sides) -> Mark | None:
+    """The mark that many of ours carry and few of theirs. Half of each finds it, and the other half checks it."""
+    (marked, plain), generator = sides.pictures, sides.scene.generator
     # On a plain background, the outlines of a class's objects are nearly as alike as marks.
     has_scenery = has_background(plain)
     if stamp := _opaque_stamp(marked, plain, has_scenery):
@@ -140,7 +144,7 @@ def _opaque_stamp(marked: Tensor, plain: Tensor, has_scenery: bool) -> Stamp | N
         return None
     ink, corners = usual * shape, torch.zeros(1, 2, dtype=torch.long)
     stamp = Stamp(Template(ink[0], shape[0], True), 0.7, shape.float(), ink, ink, corners, False, True)
-    split = split_at(0.5, *(stamp.shown_by(each[1::2]) for each in (marked, plain)))
+    split = split_at(0.5, *(stamp.is_on(each[1::2]) for each in (marked, plain)))
     return stamp if split.is_wider_than(MIN_LOOSE_SHARE) and split.outside <= MAX_LOOSE_ELSEWHERE else None
 
 

@@ -1,73 +1,64 @@
-"""The surroundings: what lies around the middle of a picture, where its subject usually is."""
+"""The surroundings: whatever lies outside the subject's mask."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.datasets.cache import RowCache
-from unshortcut.datasets.groups import balancing_weights
+from unshortcut.datasets.cues import Batch
 from unshortcut.datasets.images import Images
-from unshortcut.discovery.cues.traits import Kind
-from unshortcut.discovery.pixels import distance_from_centre, size_of
-from unshortcut.discovery.probes import Probe
-from unshortcut.discovery.scene import Scene
-from unshortcut.engine.network import map_images
+from unshortcut.discovery.cues.registry import Sides, cue_kind
+from unshortcut.discovery.pixels import has_background
+from unshortcut.discovery.probes import SideProbe
+from unshortcut.discovery.subjects import Subjects
 
-# The middle is an ellipse that covers half of the picture.
-RADIUS, SOFT_EDGE = 0.8, 0.1
-MIN_SHARE = 0.65
-
-
-def middle_of(pictures: Tensor) -> Tensor:
-    """1 in the middle and 0 around it."""
-    return ((RADIUS - distance_from_centre(size_of(pictures))) / SOFT_EDGE + 0.5).clamp(0, 1)
+# Many classes have a habitat. It is a shortcut once it tells the class this well by itself.
+MIN_SHARE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
 class Surround:
-    """Pictures that have these surroundings, and pictures that have others."""
+    subjects: Subjects
+    probe: SideProbe
+    # Images that have these surroundings, and images that have others.
+    donors: Images
+    others: Images
 
-    donors: Tensor
-    others: Tensor
-
-    kind: ClassVar[Kind] = "surround"
-    name: ClassVar[str] = "surround"
     words: ClassVar[str] = "share a kind of surroundings"
-    # Some of a donor's subject reaches into its surroundings.
-    least_effect: ClassVar[float] = 20.0
+    # Where every class has its own backdrop, each one shows only a part of the reliance.
+    least_effect: ClassVar[float] = 7.0
 
-    def add(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        return self.donors[draws % len(self.donors)].lerp(pictures, middle_of(pictures))
+    def shown_by(self, batch: Batch) -> Tensor:
+        return self.probe.says_ours(batch.images)
 
-    def remove(self, pictures: Tensor) -> Tensor:
-        return self.control(pictures, torch.arange(len(pictures)))
+    def add(self, batch: Batch) -> Tensor:
+        return self._moved(batch, self.donors)
 
-    def control(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        return self.others[draws % len(self.others)].lerp(pictures, middle_of(pictures))
+    def remove(self, batch: Batch) -> Tensor:
+        return self._moved(batch, self.others)
+
+    control = remove
+
+    def _moved(self, batch: Batch, donors: Images) -> Tensor:
+        backdrops, masks = self.subjects.backdrops(donors[batch.draws % len(donors)]), self.subjects.masks(batch.images)
+        return torch.lerp(backdrops.to(batch.pictures), batch.pictures, masks.to(batch.pictures))
 
 
-class Guesser:
-    """Guesses a number, such as the label, from the surroundings alone."""
+@cue_kind("surround", "surround", control="the subject moved to other classes' surroundings", is_exact=False, order=5)
+def find_surround(sides: Sides) -> Surround | None:
+    subjects = sides.scene.subjects
+    # On one plain colour, all that lies around a subject is its own outline.
+    if not (sides.is_known or any(map(has_background, sides.pictures)) or _differ_in_tone(*sides.pictures)):
+        return None
+    probe = SideProbe(subjects.surroundings, sides.ours[: sides.featured], sides.theirs)
+    if not probe.tells(0 if sides.is_known else MIN_SHARE):
+        return None
+    return Surround(subjects, probe, *probe.typical)
 
-    def __init__(self, scene: Scene, known: Images, targets: Tensor) -> None:
-        self._scene, self._cache = scene, RowCache()
-        self._probe = Probe(self._features(known), known.rows, F.one_hot(targets), balancing_weights(targets))
 
-    def __call__(self, images: Images) -> Tensor:
-        return self._probe(self._features(images), images.rows).argmax(1)
-
-    def gives(self, value: int, images: Images) -> Tensor:
-        return self(images) == value
-
-    def _features(self, images: Images) -> Tensor:
-        def compute(chunk: Images) -> Tensor:
-            pictures = self._scene.pictures(chunk)
-            hidden = pictures.lerp(torch.full_like(pictures, 0.5), middle_of(pictures))
-            return self._scene.run(self._scene.onlooker, hidden).features
-
-        return map_images(
-            images, lambda chunk: self._cache.fetch(chunk.keys, lambda missing: compute(chunk[missing])), "Looking"
-        )
+def _differ_in_tone(ours: Tensor, theirs: Tensor) -> bool:
+    first, second = (
+        each[:, :, :: each.shape[2] - 1, :: each.shape[3] - 1].flatten(2).median(2).values for each in (ours, theirs)
+    )
+    return bool((first.median(0).values - second.median(0).values).abs().max() > 0.03)

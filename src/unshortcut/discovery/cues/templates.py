@@ -37,7 +37,7 @@ class Template:
 
     def match(self, details: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's best correlation with the pattern, and the pattern's top left corner there."""
-        pattern, support = self.pattern / self.pattern.norm(), self.support.float()
+        pattern, support = (self.pattern / self.pattern.norm()).to(details), self.support.to(details)
         energy, floor = details.square().sum(1, keepdim=True), 0.1 * support.sum()
         if self.is_fixed:
             scores = (details * pattern).sum((1, 2, 3)) / ((energy * support).sum((1, 2, 3)) + floor).sqrt()
@@ -45,7 +45,7 @@ class Template:
         scores = _correlate(details, pattern) / (_correlate(energy, support).clamp(min=0) + floor).sqrt()
         best, where = scores.flatten(1).max(1)
         corners = torch.stack([where // scores.shape[2], where % scores.shape[2]], dim=1)
-        return best, corners - torch.tensor(size_of(pattern)) + 1
+        return best, corners - torch.tensor(size_of(pattern), device=corners.device) + 1
 
 
 def find_templates(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Iterator[Template]:

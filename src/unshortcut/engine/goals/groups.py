@@ -1,50 +1,82 @@
 """The goal of `debias`: a gain on validation images that luck does not explain, at a bearable cost."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+from scipy.stats import binom
 from torch import Tensor
 
 from unshortcut.caveats import Notes
 from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Check
-from unshortcut.engine.goals.validation import ValidationSet
+from unshortcut.engine.goals.validation import ENOUGH_IMAGES, MIN_GROUP_SIZE, ValidationSet
 from unshortcut.engine.network import Predict
+
+Evidence = Literal["real", "edited", "none"]
 
 MAX_ACCURACY_DROP = 10.0
 MIN_GAIN = 5.0
-# Above the usual 2, since the best of many candidates is kept.
-STANDARD_ERRORS = 2.5
-MIN_CONFLICTING = 10
-RANKED_IMAGES = 30
+# Of a one-sided sign test: for a result that validation did not choose, and for the best of many settings.
+SIGNIFICANCE, SEARCHED_SIGNIFICANCE = 0.05, 0.006
+# With this many mistakes on real conflicting images, or this share, a true repair must show on them.
+TELLING_MISTAKES, TELLING_SHARE = 10, 0.25
+# Real images must then gain at least this share of what copies gain, each counted in mistakes mended.
+MIN_AGREEMENT = 1 / 3
 
 
 @dataclass(frozen=True)
 class GroupCheck(Check):
-    """`details` names the groups behind the figures."""
+    """`details` names the groups behind the figures, and `claim` holds the record's `evidence` and `gain`."""
 
     details: dict[str, Any] = field(default_factory=dict)
+    claim: dict[str, Any] = field(default_factory=dict)
 
 
-class _Gain(NamedTuple):
-    points: float
-    error: float
+class Gain(NamedTuple):
+    """How some images fared: each one's 1 or 0 before and after. Those with the same `unit` are one draw."""
+
+    before: Tensor
+    after: Tensor
+    units: Tensor
 
     @property
-    def is_clear(self) -> bool:
-        return self.points >= max(MIN_GAIN, STANDARD_ERRORS * self.error)
+    def points(self) -> float:
+        return 100 * (self.after - self.before).sum().item() / max(len(self.before), 1)
+
+    @property
+    def mended_share(self) -> float:
+        return (self.after - self.before).sum().item() / max((1 - self.before).sum().item(), 1)
+
+    def is_clear(self, significance: float, least: float = MIN_GAIN) -> bool:
+        changes = self.units.bincount(self.after - self.before)
+        wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
+        return self.points >= least and bool(binom.sf(wins - 1, wins + losses, 0.5) < significance)
 
     @property
     def is_loss(self) -> bool:
-        return self.points < -STANDARD_ERRORS * self.error
+        return Gain(self.after, self.before, self.units).is_clear(SIGNIFICANCE)
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """The 95% interval adds one win and one loss (Bonett and Price, 2012), so a few images give a wide one."""
+        changes, count = self.units.bincount(self.after - self.before), len(self.before) + 2
+        centre = changes.sum().item() / count
+        half = 1.96 * math.sqrt(max(changes.square().sum().item() + 2 - count * centre**2, 0)) / count
+        accuracies = {"before": 100 * self.before.mean().item(), "after": 100 * self.after.mean().item()}
+        interval = [100 * max(centre - half, -1), 100 * min(centre + half, 1)]
+        return {"count": len(self.before), **accuracies, "points": self.points, "interval": interval}
+
+    def __str__(self) -> str:
+        return f"went from {100 * self.before.mean():.1f}% to {100 * self.after.mean():.1f}%"
 
 
 class GroupGoal:
-    """Each attribute's groups are scored apart, and the worst of all counts. Without any, classes are."""
+    """Each attribute's groups are scored apart, on real images. Without any attribute, classes are."""
 
     check_every = 10
 
@@ -60,12 +92,18 @@ class GroupGoal:
     ) -> None:
         self._set = ValidationSet(train, val, columns, cues, generator, notes)
         self._has_attributes = bool(columns)
-        self.parts = self._set.parts
+        self.parts, self.wanted = self._set.parts, self._set.wanted
         self._original = original
 
     @cached_property
     def _before(self) -> Tensor:
         return self._hits(self.logits(self._original))
+
+    @property
+    def fails_on_real(self) -> bool:
+        """Whether the original is wrong on enough real conflicting images for a repair to show on them."""
+        hits = self._before[self._set.conflicting]
+        return bool((1 - hits).sum() >= min(TELLING_MISTAKES, max(TELLING_SHARE * len(hits), 2)))
 
     def is_promising(self, predict: Predict) -> bool:
         return True
@@ -73,20 +111,21 @@ class GroupGoal:
     def logits(self, predict: Predict) -> Tensor:
         return torch.cat([predict(part) for part in self.parts])
 
-    def check(self, predict: Predict) -> Check:
-        return self.judge(self.logits(predict))
+    def check(self, predict: Predict, significance: float = SEARCHED_SIGNIFICANCE) -> Check:
+        return self.judge(self.logits(predict), significance)
 
-    def judge(self, logits: Tensor) -> Check:
+    def judge(self, logits: Tensor, significance: float = SEARCHED_SIGNIFICANCE) -> Check:
         """Check logits for the images of `parts`, in order."""
         if not logits.isfinite().all():
             return Check(-1e9, {}, ["The model's outputs are not finite. Lower lr."], collapsed=True)
         before, after, groups = self._before, self._hits(logits), self._set.groups
-        old, new = (torch.stack([hits[group.members].mean() for group in groups]) for hits in (before, after))
+        old, new = (100 * torch.stack([hits[group.members].mean() for group in groups]) for hits in (before, after))
         figures = self._figures(after, new) | {f"original_{k}": v for k, v in self._figures(before, old).items()}
+        evidence, gain, missed = self._evidence(after, old, new, significance)
+        missed += self._victims(after, old, new)
         # Validation that shares the bias rewards the shortcut, so a fall there is fair if the groups gain as much.
-        fall = figures["original_accuracy"] - figures["accuracy"]
-        collapsed = fall > MAX_ACCURACY_DROP + max((new - old).mean().item(), 0)
-        missed = self._doubts(after - before, old, new, figures)
+        fall, copies = figures["original_accuracy"] - figures["accuracy"], self._gain(after, ~self._set.is_real)
+        collapsed = fall > MAX_ACCURACY_DROP + max((new - old).mean().item(), copies.points / 2, 0)
         if collapsed:
             missed.append(
                 f"Validation accuracy fell from {figures['original_accuracy']:.1f}% to {figures['accuracy']:.1f}%."
@@ -96,62 +135,77 @@ class GroupGoal:
             for group, accuracy, original in zip(groups, new.tolist(), old.tolist(), strict=True)
         ]
         details = {"worst_group": rows[new.argmin()], "original_worst_group": rows[old.argmin()], "groups": rows}
-        score = self._weak_end(new) + new.mean().item() - 100 * collapsed
-        return GroupCheck(score, figures, missed, collapsed=collapsed, details=details)
+        claim = (
+            {"evidence": "none", "gain": None} if missed or not gain else {"evidence": evidence, "gain": gain.described}
+        )
+        # A gain on real images outranks any on copies, which flatter the methods that trained on such.
+        score = figures["accuracy"] + figures["edited_accuracy"] - 200 if evidence == "edited" else self._merit(new)
+        finished = not missed and (evidence == "real" or copies.mended_share >= 0.5)
+        score -= 100 * collapsed
+        return GroupCheck(score, figures, missed, finished, collapsed=collapsed, details=details, claim=claim)
 
     def _hits(self, logits: Tensor) -> Tensor:
-        return 100 * (logits.argmax(1) == self._set.labels).double()
+        return (logits.argmax(1) == self._set.labels).double()
+
+    def _gain(self, after: Tensor, members: Tensor) -> Gain:
+        return Gain(self._before[members], after[members], self._set.units[members])
 
     def _figures(self, hits: Tensor, by_group: Tensor) -> dict[str, float]:
         figures = {"worst_group_accuracy": by_group.min(), "mean_group_accuracy": by_group.mean()}
-        figures["accuracy"] = hits @ self._set.weights
-        if self._set.conflicting.any():
-            figures["conflicting_accuracy"] = hits[self._set.conflicting].mean()
+        figures["accuracy"] = 100 * hits @ self._set.weights
+        for name, members in (("conflicting", self._set.conflicting), ("edited", ~self._set.is_real)):
+            if members.any():
+                figures[f"{name}_accuracy"] = 100 * hits[members].mean()
         return {name: value.item() for name, value in figures.items()}
 
-    def _doubts(self, change: Tensor, old: Tensor, new: Tensor, figures: dict[str, float]) -> list[str]:
-        """Why this is no real gain, if it is none."""
-        conflicting, worst = self._set.conflicting, self._set.groups[old.argmin()]
-        if self._has_attributes and conflicting.sum() < MIN_CONFLICTING:
-            return [
-                f"Validation has {int(conflicting.sum())} images that conflict with the bias, and no cue was found to "
-                f"make more, so no gain can be measured. Add at least {MIN_CONFLICTING} to the val split."
-            ]
-        rise = (new.min() - old.min()).item()
-        worst_went = (
-            f"The worst validation group went from {old.min():.1f}% ({worst}) "
-            f"to {new.min():.1f}% ({self._set.groups[new.argmin()]})"
+    def _evidence(
+        self, after: Tensor, old: Tensor, new: Tensor, significance: float
+    ) -> tuple[Evidence, Gain | None, list[str]]:
+        """What shows a gain, or else why nothing does."""
+        worst = self._set.groups[old.argmin()]
+        real, copies, weakest = (
+            self._gain(after, each) for each in (self._set.conflicting, ~self._set.is_real, worst.members)
         )
-        if rise < 0:
-            return [f"{worst_went}."]
-        lifts_worst = _Gain(rise, self._gain(change, worst.members).error).is_clear
+        lifts_worst = weakest.is_clear(SEARCHED_SIGNIFICANCE) and new.min() - old.min() >= MIN_GAIN
         if not self._has_attributes:
             # Trading one class for another lifts the worst class too, and removes no bias.
-            overall = self._gain(change, slice(None))
-            is_real = lifts_worst and overall.points >= STANDARD_ERRORS * overall.error
-            return (
-                [] if is_real else [f"{worst_went} and all images gained {overall.points:.1f} points: no clear gain."]
-            )
-        if self._gain(change, conflicting & self._set.is_real).is_loss and not (lifts_worst and not worst.copies):
-            return ["The real images that conflict with the bias got worse."]
+            overall = self._gain(after, self._set.is_real)
+            if lifts_worst and overall.is_clear(SEARCHED_SIGNIFICANCE, least=0):
+                return "real", overall, []
+            return "none", None, [f"The worst class ({worst}) {weakest}, and all images {overall}: no clear gain."]
+        if real.is_clear(significance):
+            return "real", real, []
         # While some groups go unchecked, a usual group may be the worst of the rest and far from the worst of all.
-        if self._gain(change, conflicting).is_clear or (lifts_worst and (worst.conflicts or self._set.is_complete)):
-            return []
+        if lifts_worst and (worst.conflicts or self._set.is_complete):
+            return "real", weakest, []
+        seen = "Validation has no real image that conflicts with the bias"
+        if len(real.before):
+            seen = f"The {len(real.before)} real validation images that conflict with the bias {real}"
+        if not len(copies.before):
+            return "none", None, [f"{seen}, and no edit was shown to stand for the shortcut: no clear gain."]
+        if not copies.is_clear(SEARCHED_SIGNIFICANCE):
+            return "none", None, [f"{seen}, and edited copies {copies}: no clear gain."]
+        if real.is_loss or (self.fails_on_real and real.mended_share < MIN_AGREEMENT * copies.mended_share):
+            return "none", None, [f"{seen}, which does not bear out the edited copies: those {copies}."]
+        return "edited", copies, []
+
+    def _victims(self, after: Tensor, old: Tensor, new: Tensor) -> list[str]:
+        """A group that clearly fell, to below where the original's worst stood."""
+        copies = self._before[~self._set.is_real]
+        floor = min(old.min().item(), 100 * copies.mean().item() if len(copies) else 100)
         return [
-            f"{worst_went}, and the {int(conflicting.sum())} images that conflict with the bias from "
-            f"{figures['original_conflicting_accuracy']:.1f}% to {figures['conflicting_accuracy']:.1f}%: no clear gain."
-        ]
+            f"One group ({group}) {gain}, below the original's worst."
+            for group, accuracy in zip(self._set.groups, new, strict=True)
+            if accuracy < floor
+            and len(group.members) >= MIN_GROUP_SIZE
+            and (gain := self._gain(after, group.members)).is_loss
+        ][:1]
 
-    def _gain(self, change: Tensor, members: Tensor | slice) -> _Gain:
-        """The mean change, with McNemar's standard error. An image and its counterfactuals count as one draw."""
-        change, units = change[members], self._set.units[members]
-        if not len(change):
-            return _Gain(0.0, 0.0)
-        return _Gain(change.mean().item(), units.bincount(change).norm().item() / len(change))
-
-    def _weak_end(self, by_group: Tensor) -> float:
-        """Ranks candidates by their weakest quarter of groups, since one small group alone is noisy."""
+    def _merit(self, by_group: Tensor) -> float:
+        """The weakest quarter of the groups plus their mean. A small group is noisy, and counts for less."""
         accuracies, order = by_group.sort(stable=True)
-        sizes = torch.tensor([len(group.members) for group in self._set.groups])[order]
-        is_taken = (sizes.cumsum(0) - sizes < RANKED_IMAGES) | (torch.arange(len(sizes)) < len(sizes) / 4)
-        return (accuracies[is_taken] @ sizes[is_taken].double() / sizes[is_taken].sum()).item()
+        sizes = (
+            torch.tensor([len(group.members) for group in self._set.groups])[order].clamp(max=ENOUGH_IMAGES).double()
+        )
+        is_weak = (sizes.cumsum(0) - sizes < ENOUGH_IMAGES) | (torch.arange(len(sizes)) < len(sizes) / 4)
+        return sum((accuracies @ weights / weights.sum()).item() for weights in (sizes * is_weak, sizes))

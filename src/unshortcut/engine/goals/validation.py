@@ -1,6 +1,6 @@
-"""The images that `debias` is judged on: real ones, and counterfactual copies where a group has too few."""
+"""The images that `debias` is judged on: real ones in their groups, and edited copies that contradict a cue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +9,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from unshortcut.caveats import Notes
+from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.cues import Cue
-from unshortcut.datasets.groups import group_ids, pair_ids, usual_values
+from unshortcut.datasets.groups import group_ids, pair_ids
 from unshortcut.datasets.images import Images
 
+SMALL_GROUPS = caveat("groups-too-small")
+
 MIN_GROUP_SIZE = 5
-# A group with fewer real images than this is filled up with copies, if a cue can make them.
+# A group of this many images is known to within about 15 points.
 ENOUGH_IMAGES = 30
-SCORED_IMAGES = 1200
+SCORED_IMAGES, EDITED_IMAGES = 1200, 400
+MAX_WANTED_GROUPS = 100
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,15 @@ class Group:
     column: str | None
     value: str | None
     members: Tensor
-    copies: int
     conflicts: bool
 
     def __str__(self) -> str:
         name = f"{self.label} with {self.column}={self.value}" if self.column else self.label
-        return f"{name}, {len(self.members)} images" + (f" of which {self.copies} are copies" if self.copies else "")
+        return f"{name}, {len(self.members)} images"
 
     @property
     def described(self) -> dict[str, Any]:
-        named = {"label": self.label, "column": self.column, "value": self.value}
-        return named | {"count": len(self.members), "copies": self.copies}
+        return {"label": self.label, "column": self.column, "value": self.value, "count": len(self.members)}
 
 
 class ValidationSet:
@@ -55,9 +56,8 @@ class ValidationSet:
     ) -> None:
         strata = group_ids(val, columns)
         real = val.sample_each(strata, max(ENOUGH_IMAGES, SCORED_IMAGES // len(strata.unique())), generator)
-        copies = _copies(real, cues, generator, notes)
-        self.parts = [real, *(part for part, _ in copies)]
-        tables = [real.table, *(part.table.assign(**values) for part, values in copies)]
+        # An edit judges only if it was shown to stand for the shortcut.
+        self.parts = [real, *_copies(train, real, [cue for cue in cues if cue.is_two_way], generator)]
         self.labels = torch.cat([part.labels for part in self.parts])
         self.is_real = torch.arange(len(self.labels)) < len(real)
         self.units = pair_ids(replace(real, rows=torch.cat([part.rows for part in self.parts])))
@@ -65,48 +65,65 @@ class ValidationSet:
         real_strata = group_ids(real, columns)
         self.weights = torch.zeros(len(self.labels), dtype=torch.float64)
         self.weights[self.is_real] = (strata.bincount().double() / real_strata.bincount())[real_strata] / len(val)
-        groups = self._all_groups(train, pd.concat(tables, ignore_index=True), columns)
+        possible = [group for column in columns or [None] for group in _groups(train, real, column)]
+        self.groups = [group for group in possible if len(group.members)]
         self.conflicting = torch.zeros(len(self.labels), dtype=torch.bool)
-        for group in groups:
+        for group in self.groups:
             self.conflicting[group.members] |= group.conflicts
-        self.groups = [group for group in groups if len(group.members) >= MIN_GROUP_SIZE] or groups
-        values = sum((train + val).table[column].nunique() for column in columns) or 1
-        possible = len(self.labels.unique()) * values
-        self.is_complete = len(self.groups) == possible
-        if not self.is_complete:
+        self._wanted = [group for group in possible if group.conflicts and len(group.members) < ENOUGH_IMAGES]
+        small = sum(len(group.members) < MIN_GROUP_SIZE for group in possible)
+        self.is_complete = not small
+        if small:
             notes.add(
-                f"{possible - len(self.groups)} of {possible} groups have fewer than {MIN_GROUP_SIZE} validation "
-                "images and could not be checked one by one. The real worst group may be among them."
+                SMALL_GROUPS,
+                f"{small} of {len(possible)} groups have fewer than {MIN_GROUP_SIZE} validation images. The worst "
+                "group's figure is rough, and leaves out any group that has none.",
             )
 
-    def _all_groups(self, train: Images, table: pd.DataFrame, columns: Sequence[str]) -> list[Group]:
-        groups = []
-        for column in columns or [""]:
-            usual = usual_values(train, [column]) if column else {}
-            values = table[column].to_numpy() if column else np.full(len(table), "")
-            for (label, value), positions in table.groupby([self.labels.numpy(), values]).indices.items():
-                members = torch.tensor(positions)
-                copies, conflicts = int((~self.is_real[members]).sum()), usual.get(label, value) != value
-                name = table["label"].iloc[positions[0]]
-                groups.append(Group(name, column or None, value or None, members, copies, conflicts))
-        return groups
+    @property
+    def wanted(self) -> list[dict[str, Any]]:
+        """The groups that conflict with the bias and are too small to judge by, emptiest first."""
+        return [
+            {
+                "label": each.label,
+                "column": each.column,
+                "attribute": each.value,
+                "have": len(each.members),
+                "want": ENOUGH_IMAGES,
+            }
+            for each in sorted(self._wanted, key=lambda group: len(group.members))[:MAX_WANTED_GROUPS]
+        ]
 
 
-def _copies(
-    real: Images, cues: Sequence[Cue], generator: torch.Generator, notes: Notes
-) -> list[tuple[Images, dict[str, str]]]:
-    """Validation images with a cue added or taken away, each lot with the values that its rows then have."""
-    copies = []
-    each = max(2 * MIN_GROUP_SIZE, SCORED_IMAGES // max(len(cues) * len(real.labels.unique()), 1))
+def _groups(train: Images, real: Images, column: str | None) -> Iterator[Group]:
+    """Every class with every value, empty or not. A value conflicts if it has under half the class's usual count."""
+    taught, seen = (each.table[column].to_numpy() if column else np.full(len(each), "") for each in (train, real))
+    names = dict(zip(real.labels.tolist(), real.table["label"], strict=True))
+    counts = (
+        pd.crosstab(train.labels.numpy(), taught)
+        .reindex(index=sorted(names), columns=sorted({*taught, *seen}))
+        .fillna(0)
+    )
+    conflicts = counts.lt(counts.max(axis=1) / 2, axis=0)
+    if not conflicts.any(axis=None):
+        conflicts = counts.lt(counts.max(axis=1), axis=0)
+    members = real.table.groupby([real.labels.numpy(), seen]).indices
+    for (label, value), is_conflicting in conflicts.stack().items():
+        positions = torch.tensor(members.get((label, value), []), dtype=torch.long)
+        yield Group(names[label], column, value or None, positions, bool(is_conflicting))
+
+
+def _copies(train: Images, real: Images, cues: Sequence[Cue], generator: torch.Generator) -> Iterator[Images]:
+    """Validation images with a cue put on where it is rare for their class, or taken off where it is common."""
+    count = max(EDITED_IMAGES // (2 * len(cues)), 2 * MIN_GROUP_SIZE) if cues else 0
     for cue in cues:
-        carries = cue.carried_by(real)
-        for is_there, edit, values in ((carries, cue.paste, cue.conditions), (~carries, cue.erase, cue.without)):
-            counts = real[is_there].labels.bincount(minlength=int(real.labels.max()) + 1)
-            sources = real[~is_there & (counts[real.labels] < ENOUGH_IMAGES)]
-            if values and len(sources):
-                notes.add(
-                    "Validation has too few images of some groups, so they are filled up with copies of its images "
-                    "that have the cue pasted in or taken away."
-                )
-                copies.append((replace(sources.sample_each(sources.labels, each, generator), edit=edit), values))
-    return copies
+        carriers, sizes = (
+            train.labels.bincount(each, int(real.labels.max()) + 1) for each in (cue.carried_by(train).float(), None)
+        )
+        is_common, carries = (carriers > sizes / 3)[real.labels], cue.carried_by(real)
+        for change, sources in (
+            (cue.change.add, real[~is_common & ~carries]),
+            (cue.change.remove, real[is_common & carries]),
+        ):
+            if len(sources):
+                yield cue.scale.copies(change, sources.sample_evenly(sources.labels, count, generator))
