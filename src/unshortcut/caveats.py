@@ -28,8 +28,7 @@ def caveat(name: str, effect: Effect = "info") -> Kind:
 class Notes(dict[str, Kind]):
     """A run's caveats, as sentences with their kinds. Each is told to the user at once, and kept for the record."""
 
-    def add(self, kind: Kind | str, text: str = "") -> None:
-        kind, text = (Kind("untyped", "info"), kind) if isinstance(kind, str) else (kind, text)
+    def add(self, kind: Kind, text: str) -> None:
         if kind.effect == "refused":
             raise InputError(text)
         if text not in self:

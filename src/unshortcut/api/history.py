@@ -77,7 +77,7 @@ class Removal:
                 else []
             )
 
-        alike = {"doubtful": matched("doubtful"), "not_copies": matched("not-a-copy")}
+        alike: dict[str, Any] = {"doubtful": matched("doubtful"), "not_copies": matched("not-a-copy")}
         return replace(removal, images=[*hashes, *named.hashes], perceptual=[*perceptual, *named.perceptual], **alike)
 
     def __bool__(self) -> bool:

@@ -35,8 +35,14 @@ def with_receipt(
     cleaned: ModelSource = result.model
     if result.out and isinstance(original, str | os.PathLike):
         # The saved model is what ships, and it describes itself.
-        cleaned, store = result.out, result.record["store"] and session.private_output
-        passed |= {"arch": None, "labels": None, "size": None, "preprocess": None, "history": store and store.path}
+        cleaned, store = result.out, session.private_output if result.record["store"] else None
+        passed |= {
+            "arch": None,
+            "labels": None,
+            "size": None,
+            "preprocess": None,
+            "history": store.path if store else None,
+        }
     is_replayed = result.record["replay"] is not None
     found = audit(
         cleaned,
@@ -45,7 +51,7 @@ def with_receipt(
         base=base,
         replay=is_replayed,
         retrain=0 if is_replayed else 1,
-        trainer=session.trainer and session.trainer.code,
+        trainer=session.trainer.code if session.trainer else None,
         require="forgotten",
         out=Path(receipt),
         **passed,

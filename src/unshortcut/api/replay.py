@@ -130,11 +130,8 @@ def _rows_that_stay(session: Session, bound: BoundModel, gone: Images, *, count:
     wanted = defaultdict(list)
     for content, label, split in TrainingRows.from_bytes(bound.store[ROWS_FILE]).rows:
         wanted[content, label].append(split)
-    splits = {
-        row: wanted[key].pop()
-        for row, *parts in zip(rows.rows.tolist(), session.hashes(rows), label_keys(rows), strict=True)
-        if wanted[key := tuple(parts)]
-    }
+    keys = zip(session.hashes(rows), label_keys(rows), strict=True)
+    splits = {row: wanted[key].pop() for row, key in zip(rows.rows.tolist(), keys, strict=True) if wanted[key]}
     listing, decoder = rows.decoder.listing, rows.decoder
     column = [splits.get(row, split) for row, split in enumerate(listing.table["split"])]
     if column != list(listing.table["split"]):

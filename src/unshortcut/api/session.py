@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -39,7 +39,7 @@ from unshortcut.outputs import OutputFolder
 from unshortcut.preprocessing import Preprocessing
 from unshortcut.records.public import names_removed_rows, removed_hashes
 
-DataSource = PathLike | pd.DataFrame | Dataset[Any] | Mapping[str, Dataset[Any] | pd.DataFrame]
+DataSource: TypeAlias = PathLike | pd.DataFrame | Dataset[Any] | Mapping[str, Dataset[Any] | pd.DataFrame]
 Names = str | int | Iterable[str | int] | None
 
 LEFT_OUT = caveat("removed-left-out")

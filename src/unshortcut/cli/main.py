@@ -31,7 +31,7 @@ class _Command(TyperCommand):
         """A repeated flag adds up or is refused. Left to itself, the parser keeps only the last value."""
         given = Counter(self.make_parser(ctx).parse_args(args=list(args))[2])
         for flag, count in given.items():
-            if count > 1 and not (flag.multiple or flag.is_flag):
+            if count > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
                 raise InputError(f"{flag.opts[0]} is given {count} times, and takes one value. Run once for each.")
         return super().parse_args(ctx, args)
 
