@@ -3,7 +3,9 @@
 import pandas as pd
 import pytest
 import torch
+from planted_cues import SHORTCUTS, Detector, three_classes
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import unshortcut
 
@@ -96,3 +98,21 @@ def test_require_sets_the_status_and_an_undefined_figure_fails_it(cli, original,
     flags = ("--require", condition, "--access", "outputs", "--out", tmp_path / "out")
     assert cli("audit", original, manifest, *flags).status == status
     assert (tmp_path / "out").exists() == (status != 2)
+
+
+def test_reliance_is_a_gate_that_a_model_which_follows_the_cue_fails(tmp_path):
+    plant, score = SHORTCUTS["mark"]
+    data = {"train": three_classes(plant)[0], "test": three_classes(lambda picture, _: picture, 1, 30)[0]}
+    for pictures, labels in (each.tensors for each in data.values()):
+        # What the class really is, for a model that does not follow the mark.
+        pictures[:, 0, 0, 0] = (labels == 1).float()
+    following, blind = Detector(score), Detector(lambda pictures: pictures[:, 0, 0, 0] - 0.5)
+    found = unshortcut.discover(following, data, out=tmp_path / "found")
+    asked = {"shortcuts": tmp_path / "found", "original": following, "access": "outputs", "require": "reliance<=10"}
+    before, after = (unshortcut.audit(model, data, **asked) for model in (following, blind))
+    assert before["reliance"] > 20 and not before["goal_met"]
+    assert after["goal_met"] and after["shortcuts"][0]["original_effect"] == before["reliance"]
+    assert after["shortcuts"][0]["column"] == found["findings"][0]["column"]
+    assert after.page.split('id="shortcuts"')[1].split("</section>")[0].count("<img") >= 8
+    few = unshortcut.audit(blind, data | {"test": TensorDataset(*data["test"][:9])}, **asked)
+    assert few["reliance"] is None and "could not be tested" in few["requirements"][0]["reason"]

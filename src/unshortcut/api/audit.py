@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 from unshortcut import records
@@ -10,6 +11,7 @@ from unshortcut.api.audit_receipt import receipt
 from unshortcut.api.audit_removal import RemovalAudit
 from unshortcut.api.audit_request import Request, named_request, whole_history
 from unshortcut.api.fit import misfit
+from unshortcut.api.reliance import read_found, reliance
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
@@ -111,10 +113,9 @@ def audit(
         None if forget is None else parse_filter(forget),
         Seconds(training_seconds, unlearning_seconds),
     )
-    if shortcuts is not None:
-        raise InputError("--shortcuts is not available yet.")
     _check_arguments(retrain, access, seconds, trainer is not None and not (retrain or replay))
-    inputs = [model, original, *given, base, images, shortcuts]
+    found = None if shortcuts is None else read_found(shortcuts)
+    inputs = [model, original, *given, base, images, *(found.files if found else ())]
     session = Session(data, shared, out=out, other_inputs=inputs, reads_test=True, multi_label=True, trainer=trainer)
     columns, listed = session.listing.attribute_columns(as_names(attributes)), session.listing.files
     with repeatable(session.seed, session.device):
@@ -165,6 +166,11 @@ def audit(
         add_caveats(result, session.notes)
         withheld = _withheld(models, request, subjects["model"])
         shown = Exhibits([], {}, {}) if is_multi_label else exhibits(compared, result, conditions, reach, withheld)
+        if found:
+            tested = reliance(session, found, audited, models.original, withheld, removal.base)
+            result["shortcuts"] = [each.described for each in tested]
+            effects = [each["effect"] for each in result["shortcuts"] if each["effect"] is not None]
+            result["reliance"], shown = max(effects, default=None), replace(shown, shortcuts=[e.rows for e in tested])
         checked = _checked(requirements, result, rows, subjects["model"])
         asked: dict[str, Any] = {"--class": names, "--attribute": columns, "--forget": forget, "--images": images}
         asked |= {
@@ -253,10 +259,10 @@ def _blind_spots(result: dict[str, Any]) -> Iterator[BlindSpot]:
     if result["misfit"]:
         yield BlindSpot(EVERY_FIGURE, "The model is no better than chance on its own training rows.")
     if result["models"]["model"].get("only_answer") is not None:
-        yield BlindSpot(GAPS, "The model gives nearly every image the same class, which alone closes the gaps.")
+        yield BlindSpot(f"{GAPS}|reliance", "The model gives nearly every image the same class, whatever it shows.")
     for each in result["shortcuts"] or ():
         if each["effect"] is None:
-            yield BlindSpot("reliance", f"The finding {each['column']!r} could not be tested.")
+            yield BlindSpot("reliance", f"The finding {each['column']!r} could not be tested. {each['untested']}")
 
 
 def _write(session: Session, result: dict[str, Any], page: str, trained: dict[int, BoundModel]) -> None:

@@ -70,5 +70,5 @@ def _of_shortcuts(audit: dict[str, Any], overall: str) -> Summary:
     before = "" if top["original_effect"] is None else f" It moved the original's by {top['original_effect']:.1f}."
     return Summary(
         f"The strongest shortcut moves the model's answers by {top['effect']:.1f} points.",
-        f"{top['description']}{before} The model is right on {overall}.",
+        f"That is {top['column']}, which pulls towards “{top['label']}”.{before} The model is right on {overall}.",
     )
