@@ -13,7 +13,7 @@ from unshortcut.api.shared import Shared, takes_shared
 from unshortcut.caveats import caveat
 from unshortcut.datasets.filters import format_filter, matching, parse_filter, split_by_filter
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.named_images import ImageNames, name_images
+from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine.recipe import Recipe
 from unshortcut.errors import InputError
 from unshortcut.models.bases.search import is_from_scratch, with_published_weights
@@ -104,7 +104,7 @@ def train(
         classes, filters = _exclusions(bound, as_names(without))
         data_hash = session.listing.verify()
         gone, filtered = list(dict.fromkeys(bound.forgotten_earlier + classes)), _matched(bound.images, filters)
-        named = None if without_images is None else name_images(bound.every_row, without_images, None, session.notes)
+        named = None if without_images is None else session.name_images(bound, without_images)
         rows = bound.images - bound.images.of_classes(gone) - filtered - (named.rows if named else filtered)
         names = [bound.classes.name(index) for index in classes]
         removal = Removal.of(session, filtered, classes=names, filters=filters, named=named)

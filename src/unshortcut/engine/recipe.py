@@ -45,6 +45,8 @@ class Stage:
     mirror: bool = False
     # BatchNorm layers first move to this data's statistics without changing what they compute.
     adopts_statistics: bool = False
+    # BatchNorm layers go on normalising by their stored statistics, and not by the batch.
+    keeps_statistics: bool = False
     # The rows that were held out to check the earlier stages are learned now.
     adds_held_out: bool = False
 

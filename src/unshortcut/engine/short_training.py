@@ -30,12 +30,17 @@ NO_BASE = caveat("started-without-base")
 
 # A round has at least this many steps, and the default budget allows this many in all, however small DATA is.
 LEAST_STEPS, LEAST_BUDGET = 30, 210
+# Points that a round must gain for the next to run beyond that budget, and the most rounds then.
+LEAST_GAIN, MOST_ROUNDS = 2.0, 7
 # A round of fewer steps than this gains more from twice as many small ones.
 FEW_STEPS, SMALL_BATCH, LARGE_BATCH = 80, 32, 64
 # A round of at most this many epochs has no time to gain from augmentation or from the first layers.
 SHORT_EPOCHS, SHORT_LAYERS = 3, 0.75
 # The rate is at most this many times the recipe's, and this share of the base's weights' usual size.
-MOST_SPEED_UP, MOST_STEP = 2.5, 0.025
+MOST_SPEED_UP, MOST_STEP = 2.0, 0.025
+# A round of few steps cannot relearn what it disturbs. So up to this many of them keep the base's BatchNorm
+# statistics and take steps no larger than this.
+GENTLE_ROUNDS, MOST_GENTLE_STEP = 2, 0.004
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
 # Reading an image costs about this share of training on it.
 FORWARD_COST = 1 / 3
@@ -90,7 +95,7 @@ class Restart:
         self._holds_out = holds_out
         self._recipe = replace(job.recipe, pretrained=self._has_base).settled(job.model, train)
         self._retraining = self._recipe.epochs * len(train)
-        self._most_rate = MOST_STEP * usual_weight(job.model) if base else math.inf
+        self._usual_weight = usual_weight(job.model) if base else math.inf
         self._judge = (
             judge_of(job, val, learner.train, "val rows")
             or judge_of(job, learner.held_out, learner.train, "held-out training rows")
@@ -176,11 +181,13 @@ class Restart:
             count = min(max(min(HEAD_IMAGES_PER_CLASS * classes, HEAD_IMAGES), round(images / 10)), len(learner.train))
             learner.run(Stage(head_images=count, layers=self._round(steps, size).layers))
             left -= FORWARD_COST * count
-        fix = f"Train longer with --budget {2 * (budget or 1):g}" + ("" if self._has_base else ", name the --base")
+        allowed = left
         best: _Result | None = None
+        # Without a recorded recipe, what retraining costs is a guess, which must not stop a model that still gains.
+        is_open_ended, is_climbing = budget is None and self._job.recipe.lr is None, False
         while options.rounds is None or len(self._search) < options.rounds:
             cost = size * (FORWARD_COST + (1 - FORWARD_COST) * self._round(steps, size).layers)
-            afforded = min(steps, int((left - look) / cost))
+            afforded = steps if is_climbing else min(steps, int((left - look) / cost))
             if afforded < (steps / 4 if best else 1):
                 break
             stage, left = self._round(afforded, size), left - look - afforded * cost
@@ -192,24 +199,36 @@ class Restart:
             except Diverged:
                 diverged = Check(-1e9, {}, ["The steps diverged. Lower lr."], collapsed=True)
                 return best or _Result(diverged, None, self._model.snapshot(), len(learner.stages))
-            result = self._look({"lr": stage.lr, "steps": stage.steps}, fix)
+            result = self._look({"lr": stage.lr, "steps": stage.steps}, self._fix(allowed - min(left, 0)))
             has_levelled = best is not None and best.check.met and result.check.rank <= best.check.rank
+            gain = result.check.score - best.check.score if best else math.inf
+            is_climbing = (
+                is_open_ended and not result.check.met and gain >= LEAST_GAIN and len(self._search) < MOST_ROUNDS
+            )
             best = result if best is None or result.check.rank > best.check.rank else best
             if has_levelled or (result.check.met and result.check.clean):
                 break
             steps *= 2
         if best is None and not self._has_base:
             raise InputError(f"--budget {budget:g} leaves no time to train. Raise it.")
-        return best or self._look({"steps": 0}, fix)
+        return best or self._look({"steps": 0}, self._fix(allowed))
+
+    def _fix(self, images: float) -> str:
+        """Advice to give twice the work of this many images, or of the budget."""
+        budget = max(math.floor(2 * images / self._retraining), 2 * (self._job.limits.budget or 1))
+        return f"Train longer with --budget {budget:g}" + ("" if self._has_base else ", name the --base")
 
     def _round(self, steps: int, size: int) -> Stage:
         recipe, options = self._recipe, self._options
         assert recipe.lr is not None and recipe.depth_decay is not None
+        is_gentle = self._has_base and steps * size < FEW_STEPS * LARGE_BATCH and len(self._search) < GENTLE_ROUNDS
         is_short = steps * size <= SHORT_EPOCHS * len(self._learner.train)
-        layers = options.layers or (SHORT_LAYERS if is_short and self._has_base else 1.0)
+        layers = options.layers or (SHORT_LAYERS if is_gentle or (is_short and self._has_base) else 1.0)
         # The same distance in fewer steps takes larger ones, and a smaller batch calls for smaller ones.
         speed_up = min(max(math.sqrt(self._retraining / (steps * size)), 1), MOST_SPEED_UP)
-        rate = min(recipe.lr * speed_up * math.sqrt(size / recipe.batch_size), self._most_rate)
+        speed_up = speed_up if self._has_base or self._job.recipe.lr else MOST_SPEED_UP
+        most = (MOST_GENTLE_STEP if is_gentle else MOST_STEP) * self._usual_weight
+        rate = min(recipe.lr * speed_up * math.sqrt(size / recipe.batch_size), most)
         if options.lr is not None:
             rate = options.lr / math.sqrt(2) ** len(self._search)
         return Stage(
@@ -221,9 +240,10 @@ class Restart:
             schedule="trapezoid",
             depth_decay=recipe.depth_decay,
             from_noise=unfitted(self._model, self._job.fresh()),
-            augment=bool(recipe.augment) and not is_short,
+            augment=bool(recipe.augment) and (is_gentle or not is_short),
             mirror=bool(recipe.mirror),
-            adopts_statistics=self._has_base,
+            adopts_statistics=self._has_base and not is_gentle,
+            keeps_statistics=is_gentle,
         )
 
     def _look(self, tried: dict[str, Any], fix: str) -> _Result:

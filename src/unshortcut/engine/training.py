@@ -185,7 +185,7 @@ class Learner:
             before = model.snapshot()
             seen.clear()
             gradients = (gradient(batch_mean(batch, loss_of), parameters) for batch in batches)
-            with self._training(network):
+            with self._training(network, stage):
                 for _ in stepper.descend(parameters, gradients, None, optimizer, first):
                     next(bar)
             if not model.is_finite():
@@ -206,12 +206,14 @@ class Learner:
                     network(chunk)
 
     @contextmanager
-    def _training(self, network: Network) -> Iterator[None]:
+    def _training(self, network: Network, stage: Stage) -> Iterator[None]:
         """Layers before the cut, whose activations are cached, and those with frozen statistics stay in eval mode."""
         later = set(network.cut.later_modules() if network.cut.block else self.model.module.modules())
         self.model.module.train()
         for module in self.model.module.modules():
-            module.training &= module in later and id(getattr(module, "running_mean", None)) not in self._frozen
+            mean = getattr(module, "running_mean", None)
+            is_frozen = mean is not None and (stage.keeps_statistics or id(mean) in self._frozen)
+            module.training &= module in later and not is_frozen
         try:
             yield
         finally:
