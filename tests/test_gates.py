@@ -104,13 +104,13 @@ def test_reliance_is_a_gate_that_a_model_which_follows_the_cue_fails(tmp_path):
     plant, score = SHORTCUTS["mark"]
     data = {"train": three_classes(plant)[0], "test": three_classes(lambda picture, _: picture, 1, 30)[0]}
     for pictures, labels in (each.tensors for each in data.values()):
-        # What the class really is, for a model that does not follow the mark.
-        pictures[:, 0, 0, 0] = (labels == 1).float()
-    following, blind = Detector(score), Detector(lambda pictures: pictures[:, 0, 0, 0] - 0.5)
+        # What the class really is, for a model that does not follow the mark. It is too faint to be a cue.
+        pictures[:, 0, 0, 0] = pictures[:, 0, 0, 0].round(decimals=1) + 0.001 + 0.004 * (labels == 1)
+    following, blind = Detector(score), Detector(lambda pictures: pictures[:, 0, 0, 0] % 0.1 - 0.003)
     found = unshortcut.discover(following, data, out=tmp_path / "found")
     asked = {"shortcuts": tmp_path / "found", "original": following, "access": "outputs", "require": "reliance<=10"}
     before, after = (unshortcut.audit(model, data, **asked) for model in (following, blind))
-    assert before["reliance"] > 20 and not before["goal_met"]
+    assert before["reliance"] and before["reliance"] > 20 and not before["goal_met"], before["shortcuts"]
     assert after["goal_met"] and after["shortcuts"][0]["original_effect"] == before["reliance"]
     assert after["shortcuts"][0]["column"] == found["findings"][0]["column"]
     assert after.page.split('id="shortcuts"')[1].split("</section>")[0].count("<img") >= 8

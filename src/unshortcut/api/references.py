@@ -64,7 +64,7 @@ def check_never_predicted(references: list[Subject]) -> None:
 def base_of(session: Session, bound: dict[str, BoundModel], given: ModelSource | None) -> BoundModel | None:
     """The base of `bound["model"]`, bound to DATA as that model is."""
     base = BaseFinder(session, bound["model"], given)()
-    return base and replace(bound["model"], model=base)
+    return replace(bound["model"], model=base) if base else None
 
 
 def obstacle(session: Session, template: BoundModel, gone: list[str], base: BaseFinder) -> str | None:
