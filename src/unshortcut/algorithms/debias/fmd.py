@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.algorithms.registry import method
+from unshortcut.caveats import caveat
 from unshortcut.datasets.groups import attribute_ids, balancing_weights, group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
@@ -18,6 +19,8 @@ from unshortcut.engine.selection import cross_fit, given_or, grid
 from unshortcut.errors import InputError
 from unshortcut.numerics.newton import HeadHessian, residuals, with_constant
 from unshortcut.options import bounded
+
+NO_PAIRS = caveat("no-counterfactual-pairs")
 
 MAX_HALVINGS = 20
 MAX_PAIRS = 2000
@@ -42,7 +45,7 @@ def fmd(job: Job, options: FmdOptions) -> Outcome:
             "a 'pair' column. These work without: fmd with update=newton, dfr, leace."
         )
     if not has_pairs:
-        job.notes.add("DATA has no counterfactual pairs, so fmd used group-balanced validation images.")
+        job.notes.add(NO_PAIRS, "DATA has no counterfactual pairs, so fmd used group-balanced validation images.")
     head = job.model.linear_head
     start = torch.cat([head.weight, head.bias[:, None]], dim=1).detach().cpu().double()
     sample = job.train.sample(options.hessian_images, job.generator)
