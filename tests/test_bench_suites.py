@@ -24,7 +24,9 @@ def test_the_papers_suites_give_every_gradient_method_one_budget(name, profile):
         kind = METHODS[variant.method].options
         if issubclass(kind, StepOptions):
             options = kind(**variant.options)
-            budgets.add((options.lr, options.steps, options.epochs, options.depths, options.trials, options.max_steps))
+            budgets.add(
+                (options.lr, options.steps or options.max_steps, options.epochs, options.depths, options.trials)
+            )
     assert len(budgets) == 1
     assert {cell.row for cell in plan(suite, list(suite.datasets), 0)} == {"original", *suite.variants}
 
