@@ -141,7 +141,8 @@ def _as_names(names: ImageNames) -> list[str | int]:
     if isinstance(names, str | os.PathLike):
         return [os.fspath(names)]
     listed: list[str | int] = []
-    for name in names.tolist() if hasattr(names, "tolist") else names if isinstance(names, Iterable) else ():
+    given = getattr(names, "tolist", lambda: names)()
+    for name in given if isinstance(given, Iterable) else ():
         if isinstance(name, bool) or not isinstance(name, Integral | str | os.PathLike):
             kind = type(name).__name__
             raise InputError(f"An image is named by its path or its position in the Dataset, not by {kind}.")

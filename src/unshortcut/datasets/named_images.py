@@ -56,7 +56,7 @@ class NamedImages:
             notes.add(
                 DOUBTFUL_COPIES,
                 f"{len(self.doubtful):,} of DATA's images may be copies of the named ones, and were left in: {listed}. "
-                "Look at them, and run this again with each in --images to remove it, or in --not-copies to keep it.",
+                "Look at them, and run this again with each among the images to remove, or in --not-copies to keep it.",
             )
 
 

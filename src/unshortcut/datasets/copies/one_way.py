@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
 from unshortcut.datasets.copies.candidates import waves
 from unshortcut.datasets.copies.fingerprints import Gallery
@@ -19,7 +18,7 @@ _VERSION = "1"
 _WAVES, _STRONGEST = 14, 64
 # A copy has at least this many of the same strongest waves. An unrelated photo has about 25.
 _SHARED = 44
-_WEAKEST = 0.005
+_WEAKEST, _CHUNK = 0.005, 4096
 
 
 def one_way_hashes(removed: Iterable[Gallery], staying: Gallery) -> list[str]:
@@ -30,9 +29,8 @@ def one_way_hashes(removed: Iterable[Gallery], staying: Gallery) -> list[str]:
             mask, salt = _strongest(row), hashlib.sha256(f"salt {content}".encode()).hexdigest()[:16]
             # A picture with fewer waves than these, such as a gradient, could be guessed from them.
             if mask.any() and abs(row[mask]).min() > _WEAKEST:
-                hashes[content] = ":".join(
-                    [_VERSION, np.packbits(mask).tobytes().hex(), salt, _digest(salt, row[mask])]
-                )
+                digest = _digest(salt, np.packbits(row[mask] > 0).tobytes())
+                hashes[content] = ":".join([_VERSION, np.packbits(mask).tobytes().hex(), salt, digest])
     return sorted(set(hashes.values()) - _fitting(staying, hashes.values()).keys())
 
 
@@ -58,14 +56,19 @@ def _fitting(images: Gallery, hashes: Iterable[str]) -> dict[str, list[int]]:
     masks, found = np.unpackbits(packed, axis=1, count=_WAVES**2).astype(np.float32), defaultdict(set)
     # A mirror flips the sign of every odd wave across it.
     odd = (-1) ** np.arange(_WAVES)
-    mirrors = [np.outer(odd**down, odd**across).flatten() for down in (0, 1) for across in (0, 1)]
-    for start in range(0, len(images), 1024):
-        upright = waves(images.thumbnails[start : start + 1024], _WAVES)
-        for rows in (upright.numpy(), torch.unflatten(upright, 1, (_WAVES, _WAVES)).mT.flatten(1).numpy()):
-            for row, which in np.argwhere(_strongest(rows) @ masks.T >= _SHARED).tolist():
-                *_, salt, digest = known[which].split(":")
-                if any(_digest(salt, (rows[row] * signs)[masks[which] > 0]) == digest for signs in mirrors):
-                    found[known[which]].add(start + row)
+    mirrors = np.array([np.outer(odd**down, odd**across).flatten() < 0 for down in (0, 1) for across in (0, 1)])
+    for start in range(0, len(images), _CHUNK):
+        upright = waves(images.thumbnails[start : start + _CHUNK], _WAVES).numpy()
+        rows = np.concatenate([upright, upright.reshape(-1, _WAVES, _WAVES).swapaxes(1, 2).reshape(len(upright), -1)])
+        is_near, signs = masks @ _strongest(rows).T.astype(np.float32) >= _SHARED, rows > 0
+        for which in np.flatnonzero(is_near.any(1)):
+            (*_, salt, digest), near, mask = known[which].split(":"), is_near[which].nonzero()[0], masks[which] > 0
+            tried = np.packbits(signs[near][:, None, mask] ^ mirrors[:, mask], axis=2)
+            for place, bits in enumerate(
+                tried.reshape(4 * len(near), -1).copy().view(f"V{tried.shape[2]}")[:, 0].tolist()
+            ):
+                if _digest(salt, bits) == digest:
+                    found[known[which]].add(start + int(near[place // 4]) % len(upright))
     return {key: sorted(places) for key, places in found.items()}
 
 
@@ -73,5 +76,5 @@ def _strongest(rows: np.ndarray) -> np.ndarray:
     return abs(rows) > np.partition(abs(rows), -_STRONGEST - 1)[..., -_STRONGEST - 1, None]
 
 
-def _digest(salt: str, values: np.ndarray) -> str:
-    return hashlib.sha256(salt.encode() + np.packbits(values > 0).tobytes()).hexdigest()[:32]
+def _digest(salt: str, signs: bytes) -> str:
+    return hashlib.sha256(salt.encode() + signs).hexdigest()[:32]
