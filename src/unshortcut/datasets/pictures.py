@@ -95,10 +95,6 @@ def picture_size(file: str) -> tuple[int, int]:
         return picture.size
 
 
-def as_rgb(picture: Image.Image) -> Image.Image:
-    return as_seen(picture, WHOLE)
-
-
 def as_seen(picture: Image.Image, reading: Reading) -> Image.Image:
     """In RGB with 8 bits a channel, and laid over white. It may be the same object."""
     is_deep = picture.mode.startswith("I") or picture.mode == "F"
