@@ -74,7 +74,8 @@ class Plan:
         if values.pop("version", None) != PLAN_VERSION:
             raise InputError("The record's plan is of a later format. Upgrade unshortcut.")
         try:
-            return cls(**values | {"stages": [Stage(**stage) for stage in values["stages"]]})
+            stages = [Stage(**stage) for stage in values.pop("stages")]
+            return cls(**values, stages=stages)
         except (KeyError, TypeError) as error:
             raise InputError(f"The record's plan is damaged ({error}). Copy the model's folder again.") from error
 

@@ -258,7 +258,8 @@ def _hold_out(train: Images, generator: torch.Generator) -> tuple[Images, Images
 
 def layer_depths(model: Classifier) -> dict[int, float]:
     """For each parameter's id, the share of the layers that run before it."""
-    layers, passed, depths = set(model.weight_layers), 0, {}
+    layers, passed = set(model.weight_layers), 0
+    depths: dict[int, float] = {}
     for module in model.calls:
         # A parent comes first, and so places the parameters of children that are never called.
         depths |= {id(each): passed / max(len(layers) - 1, 1) for each in module.parameters()}

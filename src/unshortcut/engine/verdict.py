@@ -24,7 +24,7 @@ def judged(job: Job, outcome: Outcome, own: bool) -> Outcome:
     # Where DATA has no val rows, both models learned from the job's: an exact result trains on every row that stays.
     val = staying.in_split("val")
     scored = val if len(val) else staying + job.retain.sample(max(TRAINING_ROWS - len(staying), 0), job.generator)
-    judge = judge_of(job, scored, job.retain, "val rows" if len(val) else "training rows")
+    judge = judge_of(job, scored, job.retain, "val rows" if len(val) else "training rows", is_fresh=outcome.exact)
     if judge is None or not job.model.is_finite():
         return replace(outcome, accuracy={"accuracy_change": None, "intervals": {"accuracy_change": None}})
     max_loss = MAX_LOSS if own and job.limits.max_loss is None else job.limits.max_loss
@@ -35,11 +35,15 @@ def judged(job: Job, outcome: Outcome, own: bool) -> Outcome:
     return replace(outcome, check=replace(outcome.check, missed=missed), accuracy=accuracy)
 
 
-def judge_of(job: Job, scored: Images, trained: Images, rows: Rows) -> AccuracyJudge | None:
+def judge_of(job: Job, scored: Images, trained: Images, rows: Rows, *, is_fresh: bool = True) -> AccuracyJudge | None:
     """None if there is nothing to judge on. A class whose every training image goes is not held against the result."""
     emptied = set(job.to_forget.present) - set(job.retain.present)
     scored = scored - scored.of_classes(sorted(emptied))
-    return AccuracyJudge(job.original.predict, scored, trained, job.gone, rows, job.seed) if len(scored) else None
+    return (
+        AccuracyJudge(job.original.predict, scored, trained, job.gone, rows, job.seed, is_fresh=is_fresh)
+        if len(scored)
+        else None
+    )
 
 
 def report(
@@ -50,8 +54,8 @@ def report(
     if judge.judged_on != "val rows":
         job.notes.add(
             NO_VAL,
-            "DATA has no val rows, so accuracy was compared on rows that trained the original. Add some to measure "
-            "the change on unseen images.",
+            "DATA has no val rows, so accuracy was compared on rows that trained the original, which show only a "
+            "large loss. Add some to measure the change on unseen images.",
         )
     if abs(after - before) > NOTABLE_CONFIDENCE_CHANGE:
         job.notes.add(

@@ -1,7 +1,9 @@
 from dataclasses import asdict, dataclass, replace
 
 from unshortcut.algorithms.registry import method
+from unshortcut.engine.goals.classes import ForgetGoal
 from unshortcut.engine.goals.goal import Outcome
+from unshortcut.engine.goals.images import ImageGoal
 from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
 from unshortcut.options import bounded
@@ -39,6 +41,10 @@ def retrain(job: Job, options: RetrainOptions) -> Outcome:
     trained = job.retrain({key: value for key, value in asdict(options).items() if value is not None}, 1.0)
     job.model.restore(trained.model.snapshot())
     check = job.goal.check(job.network().predict)
+    if isinstance(job.goal, ForgetGoal | ImageGoal):
+        # The search's quick look at accuracy gives way to the full one, which follows.
+        removal = job.goal.check_removal(job.network().predict)
+        check = replace(removal, figures=check.figures)
     check = replace(check, missed=trained.missed + check.missed)
     return Outcome(
         check, trained.recipe, exact=True, plan=trained.plan.described, selected_on_val=trained.selected_on_val

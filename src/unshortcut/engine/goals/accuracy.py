@@ -23,6 +23,9 @@ TRAINED_IMAGES = 500
 FALSE_ALARM = 0.05
 # On rows that only the original trained on, this share of its hits may come from knowing them by heart.
 MOST_EDGE = 0.5
+# A model that was trained anew, more briefly or with augmentation, may fit this share fewer of its training rows
+# without being worse on unseen ones.
+LOOSER_FIT = 0.1
 
 Rows = Literal["val rows", "held-out training rows", "training rows"]
 
@@ -78,10 +81,18 @@ class AccuracyJudge:
     """
 
     def __init__(
-        self, original: Predict, scored: Images, trained: Images, gone: Sequence[int], judged_on: Rows, seed: int
+        self,
+        original: Predict,
+        scored: Images,
+        trained: Images,
+        gone: Sequence[int],
+        judged_on: Rows,
+        seed: int,
+        *,
+        is_fresh: bool = True,
     ) -> None:
         self._original, self._trained, self._gone, self._seed = original, trained, list(gone), seed
-        self.judged_on = judged_on
+        self.judged_on, self._looser_fit = judged_on, LOOSER_FIT * is_fresh
         count = max(SCORED_IMAGES, SCORED_PER_CLASS * len(scored.present))
         self.images = scored.sample_evenly(scored.labels, count, self._generator)
         # Undoes the even sampling, so that accuracy is that of all the scored rows.
@@ -92,14 +103,17 @@ class AccuracyJudge:
         """Without `max_loss`, nothing is a miss. `fix` is what else would mend one."""
         logits, has_edge = predict(self.images), self.judged_on == "held-out training rows"
         before, after = self._correct(self._before, self.images), self._correct(logits, self.images)
-        hits = Hits(self.images.labels, before, after, self._weights, MOST_EDGE * has_edge)
+        excused = MOST_EDGE if has_edge else self._looser_fit * (self.judged_on == "training rows")
+        hits = Hits(self.images.labels, before, after, self._weights, excused)
         fair = replace(hits, before=self._correct(self._without_gone(self._before), self.images))
         change, shortfall, evidence = hits.change, -fair.change.value, [hits]
         if has_edge and shortfall > 0:
             alike = self._on_trained(predict, self._trained.sample(TRAINED_IMAGES, self._generator))
             value = max(alike.change.value, change.value)
-            change = Estimate(value, change.low, max(alike.change.high, change.high))
+            change = Estimate(value, change.low, max(-alike.least_loss(), change.high))
             shortfall, evidence = min(shortfall, -alike.change.value), [alike, hits]
+        elif not has_edge:
+            change = change._replace(high=-hits.least_loss())
         rows = [self._class_row(hits.of(label), label) for label in self.images.labels.unique().tolist()]
         missed = [] if max_loss is None else self._missed(predict, evidence, max_loss, fix)
         return Comparison(self.judged_on, hits, change, shortfall, rows, missed, self._confidence(self._before), logits)
@@ -154,7 +168,7 @@ class AccuracyJudge:
         before, after = (
             self._correct(each(images), images) if len(images) else torch.zeros(0) for each in (self._original, predict)
         )
-        return Hits(images.labels, before, after, torch.ones_like(before))
+        return Hits(images.labels, before, after, torch.ones_like(before), self._looser_fit)
 
     def _correct(self, logits: Tensor, images: Images) -> Tensor:
         return images.task.correct(logits, images.truth).double()
@@ -188,9 +202,10 @@ def _paired(changes: Tensor, weights: Tensor, z: float) -> Estimate:
 
 def _suffered(subject: str, hits: Hits, allowed: float, needed: float, fix: str) -> str:
     before, after = hits.accuracies
-    edge = " They trained the original alone, so add val rows for a fair comparison." if hits.excused else ""
+    rows = "training images" if hits.excused else "images"
+    edge = " Training images tell little, so add val rows for a fair comparison." if hits.excused else ""
     return (
-        f"{subject} suffered: accuracy fell from {before:.1f}% to {after:.1f}% on {len(hits.labels):,} images, and "
+        f"{subject} suffered: accuracy fell from {before:.1f}% to {after:.1f}% on {len(hits.labels):,} {rows}, and "
         f"{allowed:g} points are allowed beyond sampling error.{edge} "
         f"{f'{fix}, or accept' if fix else 'Accept'} the loss with --max-loss {math.ceil(needed)}."
     )
