@@ -47,6 +47,7 @@ def train(
     base: ModelSource | None = None,
     without: Names = None,
     without_images: ImageNames = None,
+    not_copies: ImageNames = None,
     removable: bool | None = None,
     attributes: Names = None,
     **shared: Unpack[Shared],
@@ -71,6 +72,7 @@ def train(
         base: The weights that `like` was fine-tuned from, where they cannot be found unasked.
         without: Classes or filters to leave out. A class that is left out keeps its output.
         without_images: Images to leave out, with their copies.
+        not_copies: Doubtful matches of `without_images` that you have reviewed, and that stay.
         removable: Fit only the head, in closed form, so that `forget` can take images out of it exactly.
         attributes: Columns to break the learning curves down by.
 
@@ -80,7 +82,7 @@ def train(
         ['coat']
     """
     session = Session(
-        data, shared, out=out, private=private, other_inputs=[like, base, without_images], multi_label=True
+        data, shared, out=out, private=private, other_inputs=[like, base, without_images, not_copies], multi_label=True
     )
     given = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "weight_decay": weight_decay}
     given |= {"pretrained": pretrained, "augment": augment, "mirror": mirror, "warmup": warmup}
@@ -89,6 +91,8 @@ def train(
     recipe = build_options(Recipe, changes, "train")
     if base is not None and like is None:
         raise InputError("--base names what the model in --like started from. To choose new weights, use --arch.")
+    if not_copies is not None and without_images is None:
+        raise InputError("--not-copies settles doubtful copies of --without-images, so it needs that flag.")
     if attributes is None:
         columns = [c for c in session.listing.likely_attributes() if (session.listing.table[c] != "").all()]
     else:
@@ -104,7 +108,7 @@ def train(
         classes, filters = _exclusions(bound, as_names(without))
         data_hash = session.listing.verify()
         gone, filtered = list(dict.fromkeys(bound.forgotten_earlier + classes)), _matched(bound.images, filters)
-        named = None if without_images is None else session.name_images(bound, without_images)
+        named = None if without_images is None else session.name_images(bound, without_images, None, not_copies)
         rows = bound.images - bound.images.of_classes(gone) - filtered - (named.rows if named else filtered)
         names = [bound.classes.name(index) for index in classes]
         removal = Removal.of(session, filtered, classes=names, filters=filters, named=named)

@@ -22,7 +22,7 @@ DATASETS = ("cifar10", "leaves", "bar", "cub", "cub-dinov2", "fashion")
 # By profile: the image size, the most images of each class, and the budgets besides the default's own.
 SIZES = {"small": 64, "full": 224}
 PER_CLASS = {"small": {"train": 100, "val": 30, "test": 100}, "full": {"train": 10**6, "val": 200, "test": 10**6}}
-BUDGETS = {"small": (0.1,), "full": (0.05, 0.1)}
+BUDGETS = {"small": (0.1, 0.25), "full": (0.05, 0.1, 0.25)}
 SHORT_SHARES = {"small": (0.1, 0.25), "full": (0.05, 0.1, 0.25, 0.5)}
 DINOV2, DINOV2_PATCH = "vit_small_patch14_dinov2.lvd142m", 14
 # Of the train rows: those that are removed, and those that become val rows where DATA has none.
