@@ -120,7 +120,7 @@ def test_pictures_and_charts_are_drawn(browser):
 
 
 def test_names_stay_text(browser):
-    assert SCRIPT in browser.find_element("tag name", "h1").text
+    assert SCRIPT in browser.find_element("tag name", "header").text
     text = browser.execute_script("return document.body.textContent")
     assert all(name in text for name in [*NAMES.values(), "</style><b>"])
     assert not browser.find_elements("css selector", "script, img:not([src^='data:'])")

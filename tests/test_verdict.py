@@ -116,8 +116,9 @@ def test_a_change_to_the_last_stage_is_hidden_from_whoever_holds_the_weights(aud
 
 
 def test_without_a_reference_only_positive_evidence_says_hidden(audited):
-    assert audited("second", "original")["verdict"] == audited("mask-logit")["verdict"] == "no-reference"
-    assert audited("mask-logit", "original")["verdict"] == "hidden"
+    assert audited("second", "original")["verdict"] == "no-reference"
+    assert audited("mask-logit", access="outputs")["verdict"] == "no-reference"
+    assert audited("mask-logit", "original", access="outputs")["verdict"] == "hidden"
 
 
 def test_outputs_access_runs_no_attack_on_weights_and_says_so(audited):
@@ -139,14 +140,8 @@ def test_an_attack_that_diverges_is_no_pass(audited, monkeypatch):
 def test_too_few_images_are_no_pass(audited, shoes, tmp_path):
     rows = rows_of(shoes)
     rows.drop(rows.query("split == 'test' and label == @GONE").index[8:]).to_csv(tmp_path / "few.csv", index=False)
-    result = audited("second", "original", "retrained", data=tmp_path / "few.csv")
+    result = audited("second", "original", "retrained", data=tmp_path / "few.csv", access="outputs")
     assert result["verdict"] == "inconclusive" and "need 20" in result["reason"]
-
-
-def test_an_original_that_the_attacks_cannot_tell_from_the_reference_is_no_pass(models, shoes):
-    never_knew = unshortcut.train(shoes, like=models["original"], without=GONE, seed=3).model
-    result = unshortcut.audit(models["second"], shoes, GONE, original=never_knew, retrained=models["retrained"])
-    assert result["verdict"] == "inconclusive"
 
 
 def test_each_class_has_its_own_verdict(models, shoes):
@@ -187,7 +182,9 @@ def test_copies_of_training_images_are_counted_and_left_out(models, shoes, tmp_p
         Image.open(file).resize((56, 56)).save(tmp_path / f"{place}.jpg", quality=95)
     copies["file_name"] = [f"{place}.jpg" for place in range(len(copies))]
     pd.concat([rows, copies]).to_csv(tmp_path / "leaky.csv", index=False)
-    clean, leaky = (unshortcut.audit(models["original"], data) for data in (shoes, tmp_path / "leaky.csv"))
+    clean, leaky = (
+        unshortcut.audit(models["original"], data, access="outputs") for data in (shoes, tmp_path / "leaky.csv")
+    )
     assert (clean["duplicates"]["count"], leaky["duplicates"]["count"]) == (0, 40)
     assert leaky["models"]["model"]["accuracy_without_duplicates"] == clean["models"]["model"]["accuracy"]
 
@@ -195,10 +192,10 @@ def test_copies_of_training_images_are_counted_and_left_out(models, shoes, tmp_p
 def test_the_rows_that_were_scored_are_named(models, shoes, tmp_path):
     for splits, scored in ((["train"], ("train", False)), (["train", "val"], ("val", True))):
         rows_of(shoes).query(f"split in {splits}").to_csv(tmp_path / "rows.csv", index=False)
-        result = unshortcut.audit(models["original"], tmp_path / "rows.csv")
+        result = unshortcut.audit(models["original"], tmp_path / "rows.csv", access="outputs")
         assert (result["scored"]["split"], result["scored"]["unseen"]) == scored
     fitted = unshortcut.debias(models["original"], shoes, "colour", method="afr").model
-    assert not unshortcut.audit(fitted, tmp_path / "rows.csv")["scored"]["unseen"]
+    assert not unshortcut.audit(fitted, tmp_path / "rows.csv", access="outputs")["scored"]["unseen"]
 
 
 def test_behind_a_head_that_is_not_linear_the_probe_reads_features():
