@@ -41,7 +41,7 @@ def demo(
         overwrite: Replace what an earlier run wrote to `out`.
 
     Example:
-        >>> demo(out)["verdict"]  # doctest: +SKIP
+        >>> unshortcut.demo(out)["verdict"]  # doctest: +SKIP
         'forgotten'
     """
     output = OutputFolder(out, overwrite)

@@ -64,7 +64,7 @@ def bench(
         >>> from pathlib import Path
         >>> suite = Path(out).with_name("mine.toml")
         >>> _ = suite.write_text(f"model = '{model}'\\ndatasets.mine.class = 'coat'\\nmethods.mask-logit = {{}}")
-        >>> results = bench(suite, data={"mine": data}, out=out)
+        >>> results = unshortcut.bench(suite, data={"mine": data}, out=out)
         >>> results.table("results")["method"].tolist()
         ['original', 'mask-logit']
     """
