@@ -29,7 +29,7 @@ LEAST_GAP, LEAST_GAP_OF_REMOVED = 0.05, 0.25
 
 
 @dataclass(frozen=True)
-class Reading:
+class Activations:
     """What the base makes of some images, on the CPU."""
 
     early: Tensor
@@ -83,7 +83,7 @@ def knowledge_of(
     return None
 
 
-def _read(taps: Taps, images: Images) -> Reading:
+def _read(taps: Taps, images: Images) -> Activations:
     depths = ("early", "features", "logits")
     widths = [taps(taps.model.example)[depth].shape[1] for depth in depths]
 
@@ -93,10 +93,10 @@ def _read(taps: Taps, images: Images) -> Reading:
 
     early, features, logits = map_images(images, compute, "Checking the base").double().split(widths, dim=1)
     truth = images.truth if images.task.is_multi_label else F.one_hot(images.labels, taps.model.class_count)
-    return Reading(early, features, logits, images.labels, truth.double())
+    return Activations(early, features, logits, images.labels, truth.double())
 
 
-def _predicts_labels(head: Tensor, own_head: Tensor, seen: Reading) -> bool:
+def _predicts_labels(head: Tensor, own_head: Tensor, seen: Activations) -> bool:
     """A head that was never trained is no sign, even where the model's descends from it."""
     if head.shape[1] != own_head.shape[1]:
         return False
@@ -124,7 +124,9 @@ def _is_mostly_right(logits: Tensor, truth: Tensor) -> bool:
     return float(recalls.mean()) > (1 + 1 / max(len(recalls), 1)) / 2
 
 
-def _margins(depth: str, seen: Reading, unseen: Reading, generator: torch.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _margins(
+    depth: str, seen: Activations, unseen: Activations, generator: torch.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """By how much each image lies nearer to its class's mean than to any other's.
 
     The means are of other unseen images, so they favour a training image only if the base does.

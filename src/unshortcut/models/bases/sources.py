@@ -20,29 +20,29 @@ from unshortcut.models.stored import StoredModel
 _WEIGHT_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 
 
-class Source(NamedTuple):
+class BaseWeights(NamedTuple):
     weights: dict[str, Tensor]
     # Its classes, if it states any.
     names: list[str]
 
 
-def read_source(source: ModelSource, stored: StoredModel) -> Source:
+def read_source(source: ModelSource, stored: StoredModel) -> BaseWeights:
     if isinstance(source, nn.Module):
-        return Source(computed.plain_state(source), [])
+        return BaseWeights(computed.plain_state(source), [])
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"it is a {type(source).__name__}, and not a path, a name or an nn.Module")
     path, name = Path(source).expanduser(), str(source).removeprefix("hf-hub:")
     if path.is_file():
-        return Source(dict(read_checkpoint(path).weights), [])
+        return BaseWeights(dict(read_checkpoint(path).weights), [])
     if not path.is_dir() and published.is_published(name):
-        return Source(published.fetch(name, stored), [])
+        return BaseWeights(published.fetch(name, stored), [])
     if not path.is_dir() and not HUB_ID.fullmatch(name):
         raise InputError("it does not exist")
     address = str(path) if path.is_dir() else name
     weights = {key: value for file in _weight_files(address) for key, value in read_checkpoint(file).weights.items()}
     config = records.read_json(file) if (file := _file_at(address, "config.json")) else {}
     names = config.get("label_names") or config.get("id2label") or []
-    return Source(weights, list(names.values() if isinstance(names, dict) else names))
+    return BaseWeights(weights, list(names.values() if isinstance(names, dict) else names))
 
 
 def named_on_card(address: str) -> list[str]:
