@@ -82,6 +82,9 @@ def test_an_earlier_checkpoint_is_no_clean_base():
         weight.data += 0.01 * torch.randn(weight.shape, generator=generator)
     earlier = unshortcut.forget(trained(0), DATA, images=REMOVED, base=checkpoint)
     assert clean.record["exact"] and not earlier.record["exact"] and "base-saw-them" in kinds(earlier)
+    for start, is_exact in ((base(), True), (checkpoint, False)):
+        removable = unshortcut.train(DATA, like=trained(0), base=start, removable=True).model
+        assert unshortcut.forget(removable, DATA, images=REMOVED).record["exact"] == is_exact
 
 
 def replayed(model, data, **request):

@@ -24,6 +24,7 @@ def is_exact(
     rows: TrainingRows,
     base: BaseFinder | None,
     *,
+    has_sums: bool,
     is_built_anew: bool,
 ) -> bool:
     """For weights that were made afresh from `rows` and from `base`. A caveat gives each reason why not.
@@ -43,7 +44,8 @@ def is_exact(
             f"The result is not exact: an earlier removal left in {count:,} images that may be copies. Repeat that "
             "request with each of them in --images or in --not-copies.",
         )
-    if base and (contents or gone):
+    # A base that came as a module cannot be had again when images are subtracted, so it is checked in advance.
+    if base and (contents or gone or (has_sums and base.name is None)):
         every = bound.every_row - bound.every_row.in_split("test")
         removed = every[[place for place, content in enumerate(session.hashes(every)) if content in contents]]
         if doubt := base.doubt(removed, gone):

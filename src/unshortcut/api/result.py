@@ -80,7 +80,9 @@ def finish(
     if fields["exact"] and rows:
         gone = [bound.classes.output(name) for name in record["forgotten_classes"]]
         by_trainer = "trainer" in (fields.get("plan") or {})
-        record["exact"] = is_exact(session, bound, removal, gone, rows, base, is_built_anew=by_trainer)
+        record["exact"] = is_exact(
+            session, bound, removal, gone, rows, base, has_sums=ledger is not None, is_built_anew=by_trainer
+        )
     if dropped:
         stored = without_outputs(stored, bound.model, names, dropped)
     module = bound.model.release()

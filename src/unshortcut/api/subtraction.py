@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from unshortcut.api.exactness import UNACCOUNTED
+from unshortcut.api.exactness import BASE_SAW_THEM, UNACCOUNTED
 from unshortcut.api.history import removed_hashes
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat
@@ -27,6 +27,10 @@ def rows_to_subtract(session: Session, bound: BoundModel, ledger: Ledger, named:
     """The named rows, and any that an earlier request covers and that are still in the sums."""
     assert ledger.rows is not None
     record, held, every = bound.stored.record, set(ledger.contents), bound.every_row
+    # The backbone stays as it is, and with it any doubt about it.
+    for each in record["caveats"]:
+        if each["kind"] == BASE_SAW_THEM.name:
+            session.notes.add(BASE_SAW_THEM, each["text"])
     requested = set(session.hashes(named))
     leaving = requested | (held & set(session.hashes(bound.removed)))
     # Only an image of the sums that DATA lacks can be one that should have gone, under other bytes.
