@@ -138,6 +138,13 @@ def test_training_does_not_depend_on_the_rows_that_are_left_out_or_on_their_orde
     assert changed(first.model, unshortcut.train(tmp_path / "less.csv", like=first.model, seed=1).model)
 
 
+def test_a_filter_also_leaves_out_the_same_image_in_another_row():
+    inputs, labels = DATA["train"][[*range(60), 0]]
+    data = TensorDataset(inputs, labels, (torch.arange(61) == 60).long())
+    record = unshortcut.train(data, like=trained(0), without="attribute=1", epochs=1).record
+    assert record["exact"] and record["trained_rows"] == 59
+
+
 class Killed(BaseException):
     pass
 

@@ -107,7 +107,10 @@ def train(
             raise InputError(f"--removable solves the head without steps, so --{flag} does not apply.")
         classes, filters = _exclusions(bound, as_names(without))
         data_hash = session.listing.verify()
-        gone, filtered = list(dict.fromkeys(bound.forgotten_earlier + classes)), _matched(bound.images, filters)
+        gone, filtered = (
+            list(dict.fromkeys(bound.forgotten_earlier + classes)),
+            _matched(session, bound.images, filters),
+        )
         named = None if without_images is None else session.name_images(bound, without_images, None, not_copies)
         rows = bound.images - bound.images.of_classes(gone) - filtered - (named.rows if named else filtered)
         names = [bound.classes.name(index) for index in classes]
@@ -164,9 +167,14 @@ def _pretrained_twin(session: Session, bound: BoundModel) -> BoundModel:
     return session.join(replace(stored, module=module, record=record))
 
 
-def _matched(images: Images, filters: list[str]) -> Images:
-    hits = [matching(images.table, parse_filter(text)) for text in filters]
-    return images[np.any(hits, axis=0)] if hits else images[:0]
+def _matched(session: Session, images: Images, filters: list[str]) -> Images:
+    """The rows that a filter names, and any other with the same content."""
+    if not filters:
+        return images[:0]
+    named = set(
+        session.hashes(images[np.any([matching(images.table, parse_filter(text)) for text in filters], axis=0)])
+    )
+    return images[np.array([content in named for content in session.hashes(images)])]
 
 
 def _exclusions(bound: BoundModel, without: list[str]) -> tuple[list[int], list[str]]:
