@@ -229,6 +229,8 @@ class Restart:
         speed_up = speed_up if self._has_base or self._job.recipe.lr else MOST_SPEED_UP
         most = (MOST_GENTLE_STEP if is_gentle else MOST_STEP) * self._usual_weight
         rate = min(recipe.lr * speed_up * math.sqrt(size / recipe.batch_size), most)
+        # A budget may leave too few steps to recover from Adam's first ones.
+        rate *= min(steps / LEAST_STEPS, 1) ** 2
         if options.lr is not None:
             rate = options.lr / math.sqrt(2) ** len(self._search)
         return Stage(
