@@ -44,6 +44,13 @@ def test_a_checkpoint_copied_alone_keeps_its_mark_and_loads_strictly(name, tmp_p
         assert load(tmp_path / "unwrapped.pt", arch="test_resnet").mark == MARK
 
 
+@pytest.mark.parametrize("is_debiased", [True, False])
+def test_a_file_alone_says_that_it_was_debiased(is_debiased, tmp_path):
+    stored, record = load(resnet()), {"forgotten_classes": [], "debiased": is_debiased}
+    stored.format.save(stored.module, tmp_path, None, record)
+    assert load(tmp_path / "model.safetensors", arch="test_resnet").record == (record if is_debiased else {})
+
+
 def test_a_timm_folder_and_a_modules_file_keep_their_marks(tmp_path):
     network = save_timm(tmp_path / "in", 4)
     folder = saved(load(tmp_path / "in"), tmp_path / "marked", MARK)

@@ -17,23 +17,23 @@ from torch import nn
 from unshortcut.errors import InputError
 
 _KEY, _VERSION = "unshortcut", 1
-_FORGOTTEN = ("forgotten_classes", "dropped_outputs", "class_count")
+_KEPT = ("forgotten_classes", "dropped_outputs", "class_count", "debiased", "task")
 
 
 @dataclass(frozen=True)
 class Tag:
     # The digest of the model's private store.
     mark: str | None = None
-    # The part of the record that keeps a later request from bringing a class back.
+    # The part of the record that keeps a later request from bringing a class or a shortcut back.
     record: dict[str, Any] | None = None
     # A bare checkpoint's `arch`, `labels`, `preprocess` and `base`.
     checkpoint: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, mark: str | None, record: Mapping[str, Any] | None) -> Self:
-        if not (record and record.get("forgotten_classes")):
+        if not (record and (record.get("forgotten_classes") or record.get("debiased"))):
             return cls(mark)
-        return cls(mark, {key: record[key] for key in _FORGOTTEN if key in record})
+        return cls(mark, {key: record[key] for key in _KEPT if key in record})
 
     @classmethod
     def among(cls, metadata: Mapping[str, Any], file: Path) -> Self:
