@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
+from unshortcut.api.discover import _with_columns
 from unshortcut.api.reliance import read_found, reliance
 from unshortcut.api.session import Session
+from unshortcut.caveats import Notes
 from unshortcut.datasets import planted
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.discovery import search, words
@@ -200,6 +203,13 @@ def test_of_many_classes_only_the_oddest_are_searched(monkeypatch):
     assert confirmed(found)[0]["column"] == "cast_1" and "classes-screened" in [
         each["kind"] for each in found["caveats"]
     ]
+
+
+def test_a_column_stays_with_its_rows_when_some_could_not_be_read():
+    whole = pd.DataFrame({"file_name": list("abcd")}, index=[2, 3, 4, 5])
+    read = whole.loc[[5, 2, 4]].assign(mark=["yes", "no", "yes"])
+    table = _with_columns(whole, read, SimpleNamespace(notes=Notes()))
+    assert table["mark"].tolist() == ["no", "unread", "yes", "yes"]
 
 
 def test_inputs_that_are_no_pictures_get_a_note():

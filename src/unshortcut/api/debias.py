@@ -75,7 +75,7 @@ def debias(
         private: Where to write the model's private store, if not beside `out`.
         method: A method's name. By default the likeliest are tried in turn.
         options: The method's options, by name.
-        base: The weights that `model` was fine-tuned from, if they cannot be found unasked.
+        base: The weights that `model` was fine-tuned from, if they cannot be found automatically.
         masks: A folder with a picture for some or all images that shows where the subject is.
 
     Example:
@@ -163,8 +163,8 @@ def _way_forward(bias: _Bias) -> str:
         f"{each['want'] - each['have']} of {each['label']} with {each['column']}={each['attribute']}"
         for each in bias.collect[:NAMED_GROUPS]
     ]
-    if more := len(bias.collect[NAMED_GROUPS:]):
-        wanted.append(f"and those of {more} more groups in the record's `collect`")
+    if len(bias.collect) > NAMED_GROUPS:
+        wanted.append("and the rest of the record's `collect`")
     advice = "Add train images that conflict with the bias: the model has too few to learn from."
     if wanted:
         advice = f"Collect images for the val split, and as many for train: {', '.join(wanted)}."
@@ -252,6 +252,7 @@ def _job(
         attributes=bias.columns,
         cues=cues,
         base=base,
+        kept=session.in_content_order(every_image - biased),
     )
 
 

@@ -63,7 +63,7 @@ def discover(
         data: A folder, a manifest, a DataFrame or Datasets by split. No finding rests on its test rows.
         out: The folder to write discovery.json, manifest.csv and report.html to.
         describe: Let an image-text model propose words for styles, surroundings and slices.
-        base: The weights that `model` was fine-tuned from, if they cannot be found unasked.
+        base: The weights that `model` was fine-tuned from, if they cannot be found automatically.
         masks: A folder with a picture for some or all images that shows where the subject is.
         all_rows: Also look for the finished findings in every other row, the test rows included.
 
@@ -98,7 +98,7 @@ def discover(
         table = whole
         if not all(finding.is_column for finding in findings):
             read = bound.images - bound.removed if all_rows else rows_to_fill(images, generator, session.notes)
-            table = _with_columns(whole, filled(findings, read), order, session)
+            table = _with_columns(whole, filled(findings, read), session)
     flags = {"--base": base, **session.flags, "--seed": session.seed or None}
     manifest = Path(out, MANIFEST_FILE) if out is not None and not session.listing.fetch_item else None
     cure = partial(_cure, model, manifest or data, flags if manifest else flags | {"--masks": masks}, bool(manifest))
@@ -145,16 +145,16 @@ def _search(scene: Scene, session: Session) -> list[Finding]:
     return sorted(findings + find_slices(scene), key=lambda finding: finding.rank, reverse=True)
 
 
-def _with_columns(whole: pd.DataFrame, read: pd.DataFrame, order: np.ndarray, session: Session) -> pd.DataFrame:
-    """DATA's rows in their own order. Row i of `read` is row `order[i]` of them."""
-    added = read.drop(columns=whole.columns).set_axis(order[: len(read)]).reindex(range(len(whole)), fill_value=UNREAD)
+def _with_columns(whole: pd.DataFrame, read: pd.DataFrame, session: Session) -> pd.DataFrame:
+    """DATA's rows in their own order. `read` lacks some of them, such as those whose files were deleted."""
+    added = read.drop(columns=whole.columns).reindex(whole.index, fill_value=UNREAD)
     if unread := int((added == UNREAD).any(axis=1).sum()):
         session.notes.add(
             UNREAD_ROWS,
             f"{unread:,} rows, such as test rows, were not read and say {UNREAD!r} in the new columns. "
             "To audit by those columns, fill them in with --all-rows.",
         )
-    return pd.concat([whole.reset_index(drop=True), added], axis=1)
+    return pd.concat([whole, added], axis=1).reset_index(drop=True)
 
 
 def _relative(file: str, folder: Path) -> str:

@@ -25,7 +25,9 @@ def with_masks(listing: Listing, folder: str | os.PathLike[str] | None) -> Listi
     """The listing with the files of `--masks` in its `mask` column, and with every mask and box checked."""
     if folder is not None:
         if listing.fetch_item:
-            raise InputError("masks= joins masks to images by file name, and a Dataset has none. Pass DATA as files.")
+            raise InputError(
+                "Masks are joined to image files by name. Give DATA as files, and unpack it if it is an archive."
+            )
         found = _matched(listing.table["file_name"], Path(folder).expanduser().absolute())
         listing = replace(listing, table=listing.table.assign(mask=pd.Series(found, listing.table.index, object)))
     for column in subject_columns(listing):

@@ -16,7 +16,9 @@ from unshortcut.engine.search import StepOptions, tune
 from unshortcut.options import bounded
 
 # By default it goes through train this many times, within these numbers of steps.
-EPOCHS, LEAST_STEPS, MOST_STEPS = 2, 120, 1000
+EPOCHS, LEAST_STEPS, MOST_STEPS = 2, 150, 1000
+# A model that had an exact cue to go by may have to learn its class from nothing.
+LEAST_STEPS_IF_EXACT = 300
 # As multiples of the usual first rate. Each is tried only if the one before was not shown to work.
 RATE_SCALES = (3.0, 15.0, 0.5)
 
@@ -54,7 +56,8 @@ def transplant(job: Job, options: TransplantOptions) -> Outcome:
             draws[batch.rows] = torch.randint(2**30, (len(batch),), generator=job.generator)
             yield network.gradient(batch_mean(batch, loss))
 
-    steps = options.steps or min(max(EPOCHS * len(train) // options.batch_size, LEAST_STEPS), MOST_STEPS)
+    least = LEAST_STEPS_IF_EXACT if any(cue.is_exact for cue in job.cues) else LEAST_STEPS
+    steps = options.steps or min(max(EPOCHS * len(train) // options.batch_size, least), MOST_STEPS)
     tried, search = [], []
     for scale in RATE_SCALES[: options.trials if options.lr is None else 1]:
         job.model.restore(job.original.model.module.state_dict())

@@ -160,7 +160,7 @@ def _write(rows: pd.DataFrame, plants: dict[str, Plant], seed: int, out: Path) -
 
 
 def _trained(run: Run, name: str, data: Path, seed: int) -> Path:
-    recipe = RECIPES.get((run.dataset, run.profile), TINY_RECIPE) | {"augment": False}
+    recipe: dict[str, Any] = RECIPES.get((run.dataset, run.profile), TINY_RECIPE) | {"augment": False}
     return run.model(name, lambda out: train(data, out=out, seed=seed, device=run.device, **recipe))
 
 

@@ -15,7 +15,9 @@ from unshortcut.discovery.separation import best_split
 
 MIN_SHARE = 0.7
 # A subject changes the centre and a backdrop the rim. A style changes both alike, in this share of the images.
-MIN_EVERYWHERE = 0.54
+MIN_EVERYWHERE = 0.5
+# What nearly all of a class's images have may be its true look, so that must show more plainly to count.
+NEARLY_ALL, PLAINLY_EVERYWHERE = 0.97, 0.7
 MEASURED_IMAGES = 96
 MAX_STRETCH = 1.5
 # In standard deviations.
@@ -64,19 +66,20 @@ def find_style(sides: Sides) -> Style | None:
     probe = SideProbe(lambda images: textures(images)[:, 0], sides.ours[: sides.featured], sides.theirs)
     if not probe.tells(0 if sides.is_known else MIN_SHARE):
         return None
-    if not sides.is_known and not _is_everywhere(sides):
+    is_on_all = len(probe.typical[0]) >= NEARLY_ALL * len(sides.ours[: sides.featured])
+    if not sides.is_known and not _is_everywhere(sides, PLAINLY_EVERYWHERE if is_on_all else MIN_EVERYWHERE):
         return None
     return Style(probe, *(statistics(sides.scene.pictures(each[:MEASURED_IMAGES])) for each in probe.typical))
 
 
-def _is_everywhere(sides: Sides) -> bool:
+def _is_everywhere(sides: Sides, share: float) -> bool:
     """Whether a probe that learned on the centres tells the sides apart by their rims, and the reverse."""
     both = sides.ours[: sides.featured] + sides.theirs
     is_ours = torch.arange(len(both)) < len(both) - len(sides.theirs)
     centre, rim = sides.scene.textures(both)[:, 1:].unbind(1)
     for learned, shown in ((centre, rim), (rim, centre)):
         scores = Probe(learned, both.rows, is_ours[:, None], balancing_weights(is_ours.long()))(shown, both.rows)[:, 0]
-        if not best_split(scores[is_ours], scores[~is_ours]).is_wider_than(MIN_EVERYWHERE):
+        if not best_split(scores[is_ours], scores[~is_ours]).is_wider_than(share):
             return False
     return True
 
