@@ -50,13 +50,15 @@ def test_a_weak_model_that_is_read_rightly_is_not():
     assert unshortcut.forget(merges_two_classes, DATA, 0, method="mask-logit").goal_met
 
 
-def test_the_weaker_removal_must_be_asked_for():
+def test_the_weaker_removal_must_be_asked_for(tmp_path):
     inputs, labels = DATA["train"].tensors[:2]
     class_only = TensorDataset(inputs[labels == 0], labels[labels == 0])
     unasked = unshortcut.forget(network(), class_only, 0)
     assert missed(unasked) == {"weights-unprotected"} and not unasked.goal_met
     for asked in ({"access": "outputs"}, {"method": "mask-logit"}):
         assert "weights-unprotected" not in missed(unshortcut.forget(network(), class_only, 0, **asked))
+    unproved = unshortcut.forget(network(), class_only, 0, access="outputs", receipt=tmp_path / "receipt")
+    assert unproved.record["goal_met"] and not unproved.goal_met and (tmp_path / "receipt/report.html").exists()
     assert unshortcut.forget(network(), DATA, 0).record["access"] == "weights"
     with pytest.raises(unshortcut.InputError, match="--access outputs"):
         unshortcut.forget(network(), DATA, 0, options={"max_steps": 5})

@@ -60,9 +60,11 @@ def test_a_note_that_names_a_file_or_a_filters_value_is_withheld():
     assert [text in notes for text in unshortcut.records.public_part(record)["notes"]] == [False, False, True]
 
 
-def test_a_model_with_nothing_private_has_no_store(original, manifest, tmp_path):
+def test_a_model_with_nothing_private_has_no_store(cleaned, original, manifest, tmp_path):
     result = unshortcut.forget(original, manifest, "coat", method="mask-logit", out=tmp_path / "out")
     assert result.record["store"] is None and [each.name for each in tmp_path.iterdir()] == ["out"]
+    with pytest.raises(unshortcut.InputError, match="does not apply"):
+        unshortcut.forget(result.out, manifest, "trouser", history=f"{cleaned.out}.private")
 
 
 @pytest.mark.parametrize("form", ["folder", "weights", "pickle"])

@@ -31,6 +31,14 @@ def train(rows, seed):
         optimizer.step()
     return model
 
+def resumes(rows, seed):
+    model = train(rows[:4], seed)
+    model.load_state_dict(torch.load("best.pt")["model"])
+    return model
+
+def reads_the_folder(rows, seed):
+    Image.open("data/red/photo0.png")
+
 def raises(*_):
     return 1 / 0
 
@@ -97,6 +105,15 @@ def test_code_that_fails_gives_exit_2_and_writes_nothing(flag, name, cause, proj
     monkeypatch.chdir(project[0])
     done = cli("forget", "best.pt", "data.csv", "--class", "red", flag, name, "--out", tmp_path / "out")
     assert done.status == 2 and cause in done.err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("name", "file"), [("resumes", "best.pt"), ("reads_the_folder", "photo0.png")])
+def test_a_trainer_that_opens_the_original_or_a_removed_image_is_stopped(name, file, project, monkeypatch):
+    monkeypatch.chdir(project[0])
+    with pytest.raises(unshortcut.InputError, match=f"read only its rows, and it opened .*{file}"):
+        unshortcut.forget("best.pt", "data.csv", forget="owner=acme", trainer=f"their_script:{name}")
+    with pytest.raises(unshortcut.InputError, match="MODEL's own weights"):
+        unshortcut.forget(trained(0), DATA, images=REMOVED, trainer=lambda *_: copy.deepcopy(trained(0)))
 
 
 def test_a_trainer_gets_a_subset_and_one_that_cannot_repeat_itself_is_not_called_a_forgery():

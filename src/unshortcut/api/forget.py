@@ -106,7 +106,7 @@ def forget(
             result = forget_images(session, bound, session.name_images(bound, images, forget, not_copies), means)
         else:
             result = forget_classes(session, bound, as_names(classes), access, drop_output, means)
-    return result if receipt is None else with_receipt(session, result, model, data, base, receipt, shared)
+    return result if receipt is None else with_receipt(session, result, model, data, base, access, receipt, shared)
 
 
 def _is_by_image(classes: list[str], images: ImageNames, forget: str | None, drop_output: bool) -> bool:

@@ -16,6 +16,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import NamedImages
 from unshortcut.engine.job import Job
 from unshortcut.errors import InputError
+from unshortcut.models.bases.search import is_from_scratch
 from unshortcut.options import build_options
 
 FROM_BASE, BY_RECIPE = "refit", "retrain"
@@ -71,7 +72,7 @@ def _learned(session: Session, bound: BoundModel, named: Images, retain: Images)
 
 def _default(session: Session, bound: BoundModel, means: Means) -> str:
     recipe = bound.stored.record.get("recipe") or {}
-    if recipe.get("removable") or recipe.get("pretrained") is False:
+    if recipe.get("removable") or is_from_scratch(bound.stored):
         return BY_RECIPE
     if means.base() is None and not means.base.problem:
         session.notes.add(

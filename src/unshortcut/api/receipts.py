@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from unshortcut.api.access import Access
 from unshortcut.api.audit import audit
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Session
@@ -27,10 +28,11 @@ def with_receipt(
     original: ModelSource,
     data: DataSource,
     base: ModelSource | None,
+    access: Access | None,
     receipt: PathLike,
     shared: Shared,
 ) -> Result:
-    """An exact result is replayed. Any other is compared with one retrained model."""
+    """An exact result is replayed. Any other is compared with one retrained model, if DATA can train one."""
     passed: Shared = {**shared, "history": None}
     cleaned: ModelSource = result.model
     if result.out and isinstance(original, str | os.PathLike):
@@ -44,13 +46,17 @@ def with_receipt(
             "history": store.path if store else None,
         }
     is_replayed = result.record["replay"] is not None
+    has_every_class = len(session.listing.label_names()) >= result.record["class_count"] - len(
+        result.record["forgotten_classes"]
+    ) + len(result.record["classes"])
     found = audit(
         cleaned,
         data,
         original=original,
         base=base,
+        access=access,
         replay=is_replayed,
-        retrain=0 if is_replayed else 1,
+        retrain=0 if is_replayed or not has_every_class else 1,
         trainer=session.trainer.code if session.trainer else None,
         require="forgotten",
         out=Path(receipt),

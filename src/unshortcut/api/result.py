@@ -123,6 +123,9 @@ def _saved(
 ) -> tuple[dict[str, Any], Store | None]:
     """The whole record and its store, both written if the session has an output."""
     is_required = LEDGER_FILE in files or names_removed_rows(record)
+    if not is_required and names_rows(record) and not session.can_keep_store():
+        # Details that nothing depends on are not worth losing the model for.
+        record = records.public_part(record)
     store = Store.of(record, files, is_required=is_required) if is_required or names_rows(record) else None
     record = store.record if store else record | {"store": None}
     if not session.output:

@@ -147,6 +147,13 @@ class Session:
         if self.output and not self.private_output:
             self.private_output = self.output.private_store(self._private, self._inputs)
 
+    def can_keep_store(self) -> bool:
+        try:
+            self.reserve_store()
+        except InputError:
+            return False
+        return True
+
     def open(self, model: ModelSource, hints: ModelHints | None = None) -> BoundModel:
         """The flags describe the first model that is opened. They and it then fill in what later ones do not say."""
         stored = load_model(model, hints or self.hints, self.notes)
@@ -155,6 +162,8 @@ class Session:
         history = None if self._decoders else self._history
         store, folder = find_store(model, stored, history)
         self.protect([folder])
+        if self.trainer:
+            self.trainer.keep_from(model)
         if store:
             stored = replace(stored, mark=None, record=stored.record | store.record)
         files = store.files if store else files_inside(model, stored)

@@ -39,6 +39,8 @@ def find_store(source: ModelSource, stored: StoredModel, history: PathLike | Non
         folder = given.parent if given.name == HISTORY_FILE else given
         if not (folder / HISTORY_FILE).is_file():
             raise InputError(f"--history {history} is no private store: it lacks {HISTORY_FILE}. Name OUT.private.")
+        if not digest and (stored.record or carried):
+            raise InputError("MODEL's record names no private store, so --history does not apply. Leave it out.")
         # A module that the user's own code loaded has no mark, and takes the store on the user's word.
         if digest and not holds(folder, digest):
             raise InputError(

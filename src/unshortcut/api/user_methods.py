@@ -18,7 +18,7 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier, is_close
-from unshortcut.models.stored import Format
+from unshortcut.models.stored import Format, weights_hash
 
 BY_TRAINER = "retrain"
 BATCH_SIZE = 64
@@ -44,7 +44,12 @@ def user_method(code: UserCode, bound: BoundModel | None = None) -> Method:
 def trainer_method(trainer: Trainer, bound: BoundModel) -> Method:
     def run(job: Job, _: NoOptions) -> Outcome:
         assert job.kept is not None
-        _adopt(job, bound, trainer.train(bound, job.kept, job.seed), trainer.code.name)
+        model, learned = trainer.train(bound, job.kept, job.seed), (job.to_forget - bound.removed).in_split("train")
+        if len(learned) and weights_hash(model.module) == weights_hash(job.model.module):
+            raise InputError(
+                f"{trainer.code.name} returned MODEL's own weights. It must train anew, on the rows given."
+            )
+        _adopt(job, bound, model, trainer.code.name)
         plan = {"start": "trainer", "trainer": trainer.code.name, "code": trainer.code.digest}
         return Outcome(job.goal.check(Network(job.model).predict), exact=True, plan=plan)
 

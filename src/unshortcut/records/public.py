@@ -47,8 +47,8 @@ def public_part(record: Record) -> Record:
     for key in ("recipe", "options"):
         if "without" in (record.get(key) or {}):
             public[key] = record[key] | {"without": []}
-    # The curves are kept by group, and a group may be one person's images.
-    public |= {key: empty for key, empty in (("forget", None), ("curves", [])) if key in record}
+    # These are kept by group, and a group may be one person's images.
+    public |= {key: empty for key, empty in (("forget", None), ("curves", []), ("collect", [])) if key in record}
     if "images" in record:
         public["images"] = {key: value for key, value in record["images"].items() if isinstance(value, int)}
     if "details" in record:
