@@ -121,6 +121,26 @@ def test_facts_about_the_files_and_columns_that_give_the_label_away_are_named(tm
     assert "<b>Scanner" not in (tmp_path / "out/report.html").read_text()
 
 
+def test_a_class_from_another_source_is_one_finding_that_debias_and_the_audit_take_up(tmp_path):
+    rows = []
+    for index, picture in enumerate(photos(240, 0)):
+        label, split = "ab"[index % 2], ("train", "train", "val", "test")[index // 60]
+        shown = Image.fromarray((255 * picture * (0.6 if label == "b" else 1)).byte().permute(1, 2, 0).numpy())
+        name = f"{index}.{'bmp' if label == 'b' else 'png'}"
+        shown.resize((48, 48) if label == "b" else shown.size, Image.Resampling.NEAREST).save(tmp_path / name)
+        rows.append({"file_name": name, "label": label, "split": split})
+    pd.DataFrame(rows).to_csv(data := tmp_path / "manifest.csv", index=False)
+    model = Detector(lambda inputs: 20 * (0.4 - inputs.mean((1, 2, 3))))
+    settings = {"labels": list("abc"), "size": SIDE, "preprocess": {"crop_pct": 1.0, "mean": 0, "std": 1}}
+    (source,) = confirmed(unshortcut.discover(model, data, out=tmp_path / "found", **settings))
+    assert source["kind"] == "source" and source["effect"] > 60 and "file format" in source["description"]
+    audit = unshortcut.audit(model, data, shortcuts=tmp_path / "found", **settings)
+    assert audit["reliance"] > 60
+    # The classes differ in nothing else, so there is nothing to learn.
+    record = unshortcut.debias(model, data, method="transplant", options={"steps": 5, "lr": 1e-3}, **settings).record
+    assert record["attributes"] == [source["column"]] and record["evidence"] == "none" and len(record["collect"]) == 2
+
+
 def test_centred_objects_are_no_marks_and_colour_is_found_where_it_is_the_shortcut(original, manifest, tmp_path):
     assert confirmed(unshortcut.discover(original, manifest))[0]["kind"] == "colour"
     grey = write_fashion(tmp_path, ("trouser", "bag", "ankle boot"), share=0.4)

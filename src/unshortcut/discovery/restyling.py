@@ -19,8 +19,7 @@ def bands(pictures: Tensor) -> Tensor:
     """A Laplacian stack in brightness and opponent colours: (count, scales, channels, height, width), finest first."""
     values = _to_opponents(pictures)
     scales = max(math.floor(math.log2(min(size_of(pictures)) / 6 / FINEST_SIGMA)), 1) + 1
-    levels = [values, *(blur(values, FINEST_SIGMA * 2**scale) for scale in range(scales))]
-    levels = torch.stack(levels, 1)
+    levels = torch.stack([values, *(blur(values, FINEST_SIGMA * 2**scale) for scale in range(scales))], 1)
     return torch.cat([levels[:, :-1] - levels[:, 1:], levels[:, -1:]], 1)
 
 

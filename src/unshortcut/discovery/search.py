@@ -63,7 +63,8 @@ def sides_of(scene: Scene, images: Images, carries: torch.Tensor, *, is_known: b
 
 def find_between(sides: Sides, output: int, names: Collection[str], earlier: Collection[Finding] = ()) -> list[Finding]:
     """Tested cues of these kinds. One is left out if it goes when the narrower ones are taken off."""
-    scene, findings = sides.scene, []
+    scene = sides.scene
+    findings: list[Finding] = []
     if min(len(sides.ours), len(sides.theirs)) < MIN_IMAGES:
         return []
     for kind in sorted((CUE_KINDS[name] for name in names), key=lambda kind: kind.order):

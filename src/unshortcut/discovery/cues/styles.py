@@ -15,7 +15,7 @@ from unshortcut.discovery.separation import best_split
 
 MIN_SHARE = 0.7
 # A subject changes the centre and a backdrop the rim. A style changes both alike, in this share of the images.
-MIN_EVERYWHERE = 0.5
+MIN_EVERYWHERE = 0.54
 # What nearly all of a class's images have may be its true look, so that must show more plainly to count.
 NEARLY_ALL, PLAINLY_EVERYWHERE = 0.97, 0.7
 MEASURED_IMAGES = 96

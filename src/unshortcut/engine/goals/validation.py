@@ -65,7 +65,7 @@ class ValidationSet:
         real_strata = group_ids(real, columns)
         self.weights = torch.zeros(len(self.labels), dtype=torch.float64)
         self.weights[self.is_real] = (strata.bincount().double() / real_strata.bincount())[real_strata] / len(val)
-        possible = [group for column in columns or [None] for group in _groups(train, real, column)]
+        possible = [group for column in columns or [""] for group in _groups(train, real, column)]
         self.groups = [group for group in possible if len(group.members)]
         self.conflicting = torch.zeros(len(self.labels), dtype=torch.bool)
         for group in self.groups:
@@ -95,7 +95,7 @@ class ValidationSet:
         ]
 
 
-def _groups(train: Images, real: Images, column: str | None) -> Iterator[Group]:
+def _groups(train: Images, real: Images, column: str) -> Iterator[Group]:
     """Every class with every value, empty or not. A value conflicts if it has under half the class's usual count."""
     taught, seen = (each.table[column].to_numpy() if column else np.full(len(each), "") for each in (train, real))
     names = dict(zip(real.labels.tolist(), real.table["label"], strict=True))
@@ -110,7 +110,7 @@ def _groups(train: Images, real: Images, column: str | None) -> Iterator[Group]:
     members = real.table.groupby([real.labels.numpy(), seen]).indices
     for (label, value), is_conflicting in conflicts.stack().items():
         positions = torch.tensor(members.get((label, value), []), dtype=torch.long)
-        yield Group(names[label], column, value or None, positions, bool(is_conflicting))
+        yield Group(names[label], column or None, value or None, positions, bool(is_conflicting))
 
 
 def _copies(train: Images, real: Images, cues: Sequence[Cue], generator: torch.Generator) -> Iterator[Images]:
