@@ -44,6 +44,8 @@ GENTLE_ROUNDS, MOST_GENTLE_STEP = 2, 0.004
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
 # Reading an image costs about this share of training on it.
 FORWARD_COST = 1 / 3
+# Small batches cost more for each image than the recipe's, so only this share of a given budget is planned for.
+BUDGET_USED = 0.75
 HELD_OUT_EPOCHS = 2
 LEAST_TO_CALIBRATE = 20
 # Without a base, the share of each weight that stays at the start of a round that forgets images.
@@ -174,7 +176,11 @@ class Restart:
             FORWARD_COST * len(self._judge.images if self._judge else ()),
         )
         # In images that pass through the whole network, forwards and backwards.
-        left = max(self._retraining, LEAST_BUDGET * size + 4 * look) if budget is None else budget * self._retraining
+        left = (
+            max(self._retraining, LEAST_BUDGET * size + 4 * look)
+            if budget is None
+            else BUDGET_USED * budget * self._retraining
+        )
         left -= look + 2 * HELD_OUT_EPOCHS * len(learner.held_out)
         if self._has_base:
             classes = len(self._job.remaining)
