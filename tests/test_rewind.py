@@ -103,6 +103,8 @@ def test_a_loss_beyond_the_limit_is_a_miss_that_names_the_flags_that_mend_it():
     needed = max(int(re.search(r"--max-loss (\d+)", text)[1]) for text in missed["missed"])
     accepted = unshortcut.forget(model, data, 0, options={"rounds": 1}, max_loss=needed).record
     assert accepted["goal_met"] and accepted["accuracy_change"] == missed["accuracy_change"]
+    unsure = ["accuracy-loss-unsure" in [each["kind"] for each in record["caveats"]] for record in (missed, accepted)]
+    assert unsure == [False, True]
 
 
 @pytest.mark.parametrize("has_val", [True, False])

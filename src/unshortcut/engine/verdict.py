@@ -11,6 +11,7 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network
 
 NO_VAL = caveat("accuracy-without-val")
+LOSS_UNSURE = caveat("accuracy-loss-unsure")
 CONFIDENCE_MOVED = caveat("confidence-moved")
 NOTABLE_CONFIDENCE_CHANGE = 0.05
 TRAINING_ROWS = 1000
@@ -56,6 +57,13 @@ def report(
             NO_VAL,
             "DATA has no val rows, so accuracy was compared on rows that trained the original, which show only a "
             "large loss. Add some to measure the change on unseen images.",
+        )
+    elif max_loss is not None and comparison.change.value < -max_loss and not comparison.missed:
+        job.notes.add(
+            LOSS_UNSURE,
+            f"Accuracy fell by {-comparison.change.value:.1f} points on {len(judge.images):,} val rows, which are too "
+            f"few to tell that from sampling error. The loss may be up to {-comparison.change.low:.1f}. "
+            "Add val rows to be sure.",
         )
     if abs(after - before) > NOTABLE_CONFIDENCE_CHANGE:
         job.notes.add(

@@ -122,7 +122,7 @@ class AccuracyJudge:
         """The record's keys."""
         before, after = comparison.hits.accuracies
         confidence = self._confidence(comparison.logits / temperature)
-        details = {"judged_on": self.judged_on, "count": len(self.images), "max_loss": max_loss}
+        details: dict[str, Any] = {"judged_on": self.judged_on, "count": len(self.images), "max_loss": max_loss}
         details |= {"before": before, "after": after, "classes": comparison.classes}
         details |= {"worst_class": min(comparison.classes, key=lambda row: row["after"] - row["before"])}
         details |= {"original_confidence": comparison.original_confidence, "confidence": confidence}
