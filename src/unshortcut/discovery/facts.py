@@ -45,8 +45,9 @@ def _facts(file: Path, label: str) -> dict[str, object]:
         (width, height), kind, mode = picture.size, picture.format, picture.mode
         steps = getattr(picture, "quantization", {}).get(0) or [0]
         tags = _tags(picture)
-    # That a class's folder or files are named after it is no leak.
-    own_name = re.compile(r"[\W_]*".join(map(re.escape, re.split(r"[\W_]+", label))), re.IGNORECASE)
+    # That a class's folder or files are named after it, with or without its number, is no leak.
+    words = re.split(r"[\W_]+", re.sub(r"^\d+[\W_]+(?=\w)", "", label))
+    own_name = re.compile(r"[\W_]*".join(map(re.escape, words)), re.IGNORECASE)
     folders = [part for part in file.parent.parts[-2:] if not is_split_word(part) and not own_name.search(part)]
     return {
         "shape": "square" if width == height else "wide" if width > height else "tall",

@@ -1,5 +1,6 @@
 """A linear guess from features that never rests on the row that it is about."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -45,6 +46,9 @@ class SideProbe:
         self._probe = Probe(read(both), both.rows, is_ours[:, None], balancing_weights(is_ours.long()))
         found, mistaken = self.says_ours(both).split([len(ours), len(theirs)])
         self._split = split_at(0.5, found, mistaken)
+        self._counts = len(ours), len(theirs)
+        # Most of the images that it takes for ours are ours.
+        self.is_specific = bool(found.sum() > mistaken.sum())
         # The images of each side that look like it.
         self.typical = ours[found], theirs[~mistaken]
 
@@ -52,8 +56,13 @@ class SideProbe:
         return self._probe(self._read(images), images.rows)[:, 0] > 0.5
 
     def tells(self, gap: float) -> bool:
-        """Whether the shares of the two sides that it takes for ours differ by this much, and by more than luck."""
-        return self._split.is_wider_than(gap) and min(map(len, self.typical)) > 1
+        """Whether the shares of the two sides that it takes for ours surely differ by this much.
+
+        Among many small classes, some pass any threshold by luck, so the lower end of the interval counts.
+        """
+        shares = zip((self._split.inside, self._split.outside), self._counts, strict=True)
+        error = math.sqrt(sum(share * (1 - share) / count for share, count in shares))
+        return self._split.is_wider_than(gap + 1.65 * error) and min(map(len, self.typical)) > 1
 
 
 def _folds(rows: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from unshortcut.discovery.probes import Probe, SideProbe
 from unshortcut.discovery.restyling import QUANTILES, restyled, statistics
 from unshortcut.discovery.separation import best_split
 
-MIN_SHARE = 0.7
+MIN_SHARE = 0.67
 # A subject changes the centre and a backdrop the rim. A style changes both alike, in this share of the images.
 MIN_EVERYWHERE = 0.54
 # What nearly all of a class's images have may be its true look, so that must show more plainly to count.

@@ -13,8 +13,8 @@ from unshortcut.discovery.pixels import has_background
 from unshortcut.discovery.probes import SideProbe
 from unshortcut.discovery.subjects import Subjects
 
-# Many classes have a habitat. It is a shortcut once it tells the class this well by itself.
-MIN_SHARE = 0.7
+# Many classes have a habitat. It is a shortcut once it tells the class this well, and mostly no other class.
+MIN_SHARE = 0.67
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ def find_surround(sides: Sides) -> Surround | None:
     if not (sides.is_known or any(map(has_background, sides.pictures)) or _differ_in_tone(*sides.pictures)):
         return None
     probe = SideProbe(subjects.surroundings, sides.ours[: sides.featured], sides.theirs)
-    if not probe.tells(0 if sides.is_known else MIN_SHARE):
+    if not (probe.tells(0) if sides.is_known else probe.tells(MIN_SHARE) and probe.is_specific):
         return None
     return Surround(subjects, probe, *probe.typical)
 
