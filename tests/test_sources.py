@@ -115,6 +115,14 @@ def test_written_cells_are_no_formulas_and_read_back(tmp_path_factory, values):
     assert "-1.5" in written and all(float(cell) for cell in written if cell[0] in "=+-@")
 
 
+def test_columns_that_may_name_people_are_never_guessed_as_attributes():
+    names = ["owner", "Patient ID", "username", "name", "last_name", "site_id", "scanner_name", "authority"]
+    frame = pd.DataFrame({name: ["a", "b"] for name in names} | {"contact": ["jane@example.org", "none"]})
+    listing = read_listing(frame.assign(file_name="a.png", label="cat"))
+    assert listing.likely_attributes() == ["site_id", "scanner_name", "authority"]
+    assert listing.attribute_columns(["owner"]) == ["owner"]
+
+
 class Own:
     def __init__(self, transform):
         self.transform = transform

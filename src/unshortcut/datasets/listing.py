@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,11 @@ from unshortcut.errors import InputError, unknown
 
 RESERVED_COLUMNS = ("file_name", "label", "split", "pair")
 MAX_GUESSED_VALUES = 20
+# `id` and `name` count only alone, since `site_id` and `scanner_name` are ordinary attributes.
+_ABOUT_PEOPLE = re.compile(
+    r"(?<![a-z])(owner|user|customer|client|patient|person|subject|author|photographer|uploader|e?mail)"
+    r"(s|id|name)?(?![a-z])|^(id|(first|last|full|sur)?_?name)$"
+)
 LABELS_AS_INDICES = caveat("labels-as-indices")
 
 
@@ -127,12 +133,16 @@ class Listing:
         return columns
 
     def likely_attributes(self) -> list[str]:
-        """Columns with a few repeated values that are not just the label under another name."""
+        """Columns with a few repeated values that are not just the label under another name.
+
+        A guessed column's values go into records and reports, so those that may name people are never guessed.
+        """
         extra = (column for column in self.table if column not in RESERVED_COLUMNS)
         return [
             column
             for column in extra
             if 2 <= self.table[column].replace("", None).nunique() <= MAX_GUESSED_VALUES
+            and not _names_people(self.table[column])
             and self.table.groupby("label")[column].nunique().max() > 1
         ]
 
@@ -153,6 +163,10 @@ class Listing:
         digest = self.digest
         check_pictures(self.files)
         return digest
+
+
+def _names_people(cells: pd.Series) -> bool:
+    return bool(_ABOUT_PEOPLE.search(str(cells.name))) or any("@" in str(value) for value in cells.unique())
 
 
 class _Labelled(Dataset[tuple[Image.Image, str]]):
