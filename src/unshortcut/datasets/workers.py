@@ -45,7 +45,7 @@ def in_workers(work: Callable[[Task], Answer], tasks: Sequence[Task], count: int
     loader: DataLoader[Any] = DataLoader(
         tasks,  # type: ignore[arg-type]
         batch_size=None,
-        collate_fn=work,
+        collate_fn=work,  # type: ignore[arg-type]
         num_workers=count,
         worker_init_fn=_detach,
         multiprocessing_context="fork",
