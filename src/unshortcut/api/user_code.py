@@ -100,8 +100,8 @@ def _importing_from(folders: list[Path]) -> Iterator[None]:
         yield
     finally:
         for name in set(sys.modules) - before:
-            if (file := _own_file(sys.modules[name])) and _lies_in(file, folders):
-                _imported[name] = (file, _hash_of(file))
+            if (own := _own_file(sys.modules[name])) and _lies_in(own, folders):
+                _imported[name] = (own, _hash_of(own))
 
 
 def _own_modules(start: Any) -> list[Any]:
@@ -118,10 +118,9 @@ def _own_modules(start: Any) -> list[Any]:
 
 
 def _own_file(module: Any) -> Path | None:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    installed = (sys.prefix, sys.base_prefix, Path(__file__).parents[1])
-    is_own = file and file.endswith(".py") and not any(Path(file).is_relative_to(each) for each in installed)
-    return Path(file) if is_own and Path(file).is_absolute() else None
+    file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+    is_installed = _lies_in(file, [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1]])
+    return file if file.suffix == ".py" and file.is_absolute() and not is_installed else None
 
 
 def _lies_in(file: Path, folders: list[Path]) -> bool:
