@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 
 import unshortcut
 from unshortcut.api.recipes import TINY_RECIPE
-from unshortcut.benchmark import study
+from unshortcut.benchmark import digests, study
 from unshortcut.benchmark.experiments.timing import isolated
 from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.studies import speed
@@ -67,6 +67,9 @@ def test_a_study_is_averaged_over_seeds_and_measured_once(tiny, tmp_path, monkey
     results = unshortcut.bench("toy", out=tmp_path / "run", data={"fashion": tiny}, seeds=3)
     assert measured == [0, 1, 2] and results["skipped"] == ["other"] and results == unshortcut.read(tmp_path / "run")
     assert results.table("t").iloc[0].tolist() == ["fashion", "row", 3, 10, 10]
+    monkeypatch.setattr(digests, "of_package", lambda methods: "edited")
+    unshortcut.bench("toy", out=tmp_path / "run", data={"fashion": tiny})
+    assert measured == [0, 1, 2, 0, 1]
     assert unshortcut.bench("toy", out=tmp_path / "embedded")["counts"]["done"] == 2
 
 

@@ -38,7 +38,7 @@ class Folder:
 
     def model(self, dataset: str, name: str, key: str) -> Path:
         """The place for a model, where `key` is a digest of what decides it."""
-        return self.path / MODELS_FOLDER / file_name(dataset) / f"{file_name(name)}-{key[:8]}".removesuffix("-")
+        return self.path / MODELS_FOLDER / file_name(dataset) / f"{file_name(name)}-{key[:8]}"
 
     def load_data(self, dataset: str) -> dict[str, Any] | None:
         file = self.data(dataset) / "data.json"

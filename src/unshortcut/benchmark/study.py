@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from unshortcut.api.session import DataSource, Session
+from unshortcut.benchmark import digests
 from unshortcut.benchmark.base import Benchmark, Line, Progress, Tables
 from unshortcut.benchmark.folder import Folder, file_name, write_table
 from unshortcut.benchmark.suite import Dataset
@@ -28,7 +29,7 @@ _EMBEDDED = Dataset(EMBEDDED, embedded=["t-shirt", "trouser", "pullover", "sneak
 
 @dataclass(frozen=True)
 class Run:
-    """One dataset of a study. What is made through `model` and `kept` outlives a killed run."""
+    """One dataset of a study. What is made through `model` and `kept` outlives a killed run, while `code` stays."""
 
     dataset: str
     manifest: Path
@@ -39,7 +40,7 @@ class Run:
     device: str
     folder: Folder
     # A digest of the code that is studied.
-    code: str = ""
+    code: str
 
     def session(self, data: DataSource) -> Session:
         """For scoring models on the test rows of `data`."""
@@ -128,10 +129,11 @@ def of_study(study: Study, profile: str | None, seeds: range, picks: list[str]) 
     def program(folder: Folder, sources: dict[str, Path], device: str, _: Workers) -> Iterator[Progress]:
         # The embedded images only stand in for real ones, so they are never missed.
         skipped = [name for name in datasets if name not in (*sources, EMBEDDED)]
+        code = digests.of_package(methods=True)
         progress = Progress({name: [] for name in sources}, [], skipped)
         for name, source in sources.items():
             classes = [part for dataset, part in parts if dataset == name and part]
-            for line in study.program(Run(name, source, list(seeds), classes, chosen, device, folder)):
+            for line in study.program(Run(name, source, list(seeds), classes, chosen, device, folder, code)):
                 progress.lines[name].append(line)
                 progress.cells.append({"dataset": name, "status": "done", **line._asdict()})
                 yield progress
