@@ -94,7 +94,7 @@ def test_a_method_that_raises_fails_its_cell_with_its_own_traceback(lab, manifes
         ("lab_training:train", "absent:train", "Cannot import absent:train"),
         ('lower" }', 'lower", lr = 1 }', "takes no options"),
         ("best.pt", "last.pt", "last.pt does not exist"),
-        ('arch = "test_resnet"', "", "bare checkpoint"),
+        ('arch = "test_resnet"', "", "does not name its architecture"),
         ('model = "best.pt"', "", "describes a model of your own"),
         ("limit =", "train.epochs = 1, limit =", "either model or train"),
     ],
