@@ -79,8 +79,8 @@ def find_duplicates(first: Gallery, second: Gallery) -> list[Match]:
         nearest = nearest_wholes(first.thumbnails[queries], search.distinct.thumbnails, 2)
         for rows in track((nearest.scores >= _NEAR_WHOLE).nonzero().split(_QUERIES), "Comparing images"):
             ours, theirs = [queries[row] for row in rows[:, 0].tolist()], nearest.positions[rows[:, 0], rows[:, 1]]
-            pair = (_softened(each) for each in (first.thumbnails[ours], search.distinct.thumbnails[theirs]))
-            for place, score in enumerate(similarity(*pair, torch.ones(1, 1, SIDE, SIDE)).tolist()):
+            left, right = _softened(first.thumbnails[ours]), _softened(search.distinct.thumbnails[theirs])
+            for place, score in enumerate(similarity(left, right, torch.ones(1, 1, SIDE, SIDE)).tolist()):
                 if score >= _NEAR_WHOLE:
                     search.compare(_Pair(ours[place], int(theirs[place]), torch.eye(3), True))
     return sorted(match for match in search.matches if match.sure)
