@@ -140,7 +140,9 @@ class GroupGoal:
         )
         # A gain on real images outranks any on copies, which flatter the methods that trained on such.
         score = figures["accuracy"] + figures["edited_accuracy"] - 200 if evidence == "edited" else self._merit(new)
-        finished = not missed and (evidence == "real" or copies.mended_share >= 0.5)
+        # Copies need not be easier than real images, so it is their lag behind those that must halve.
+        lag = figures["original_accuracy"] - figures.get("original_edited_accuracy", 0)
+        finished = not missed and (evidence == "real" or copies.points >= lag / 2)
         score -= 100 * collapsed
         return GroupCheck(score, figures, missed, finished, collapsed=collapsed, details=details, claim=claim)
 
