@@ -68,12 +68,12 @@ def knowledge_of(
         return None
     others, is_removed = _read(taps, unseen), np.arange(len(seen.labels)) >= len(kept)
     margins = {depth: _margins(depth, seen, others, generator) for depth in ("early", "features")}
-    for chosen, name, least in (
+    for tested, name, least in (
         (np.ones_like(is_removed), "the training images", LEAST_GAP),
         (is_removed, "the removed images", LEAST_GAP_OF_REMOVED),
     ):
-        weights = matching_weights(seen.labels.numpy()[chosen], others.labels.numpy())
-        early, last = (auc(members[chosen], rest, weights) for members, rest in margins.values())
+        weights = matching_weights(seen.labels.numpy()[tested], others.labels.numpy())
+        early, last = (auc(members[tested], rest, weights) for members, rest in margins.values())
         if early is None or last is None:
             continue
         # Images that are merely easier are so in the early layers too, which learn no image by heart.

@@ -24,8 +24,8 @@ def reinitialise(module: nn.Module) -> nn.Module:
     """
     fresh = computed.deep_copy(module, module)
     # Random numbers fill a tensor in memory order.
-    for tensor in fresh.parameters():
-        tensor.data = tensor.data.contiguous()
+    for parameter in fresh.parameters():
+        parameter.data = parameter.data.contiguous()
     resettable = [part for part in fresh.modules() if hasattr(part, "reset_parameters") and computed.is_writable(part)]
     rewritten = {inner for part in resettable if computed.has_computed(part) for inner in part.modules()}
     learned = [each for part in fresh.modules() if part not in rewritten for each in _learned(part)]
@@ -58,7 +58,7 @@ def _learned(part: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _outside_state(module: nn.Module) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for path, part in module.named_modules():
         # A library makes its own such tensors from the architecture alone.
         if type(part).__module__.startswith(_LIBRARIES):
