@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 import pytest
+import torch
 from hypothesis import settings
 
 import unshortcut
@@ -26,6 +27,12 @@ RECIPE = {
     "pretrained": False,
     "augment": False,
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Before the fixtures, so that no test depends on which ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -263,7 +263,7 @@ def test_two_classes_work_with_a_warning(cli):
     Path("labels.txt").write_text("coat\npullover")
     edit_manifest(lambda table: table[table["label"].isin(["coat", "pullover"])])
     done = cli(*on_bare(BARE).split())
-    assert done.status == 0 and "Only one class remains" in done.err
+    assert done.status == 0 and "trivial" in done.err
 
 
 @pytest.mark.parametrize("name", ["[bold]<script>", "=1+1", "\x1b[2Jcoat"])

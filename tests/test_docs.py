@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -25,6 +26,16 @@ def examples(page):
     """A block under a comment that names a file is saved as that file, and any other is run."""
     pattern = r"^(?:<!-- file: (\S+) -->\n)?```(sh|python)\n(.*?)^```"
     return re.findall(pattern, page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def run(command, cli):
+    """A plain command runs in this process, which spares it the import of torch."""
+    if command.startswith("unshortcut ") and not set(command) & set("|&;$*"):
+        done = cli(*shlex.split(command, comments=True)[1:])
+        assert done.status == 0, f"{command}\n{done.err}"
+        return
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", command], env=os.environ | {"PATH": path}, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +64,7 @@ def test_the_demos_audit_tells_a_hidden_class_from_a_forgotten_one(demo):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, demo, monkeypatch):
+def test_examples_run(page, demo, cli, monkeypatch):
     monkeypatch.chdir(demo)
     registered = set(METHODS)
     try:
@@ -64,11 +75,8 @@ def test_examples_run(page, demo, monkeypatch):
             if language == "python":
                 exec(compile(code, page.name, "exec"), {"__name__": __name__})
                 continue
-            path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-            done = subprocess.run(
-                ["bash", "-ec", code], env=os.environ | {"PATH": path}, capture_output=True, text=True
-            )
-            assert done.returncode == 0, f"{code}\n{done.stderr}"
+            for command in re.split(r"^(unshortcut .*)", code.replace("\\\n", ""), flags=re.MULTILINE):
+                run(command, cli)
     finally:
         for name in set(METHODS) - registered:
             del METHODS[name]

@@ -155,10 +155,16 @@ def test_without_a_base_success_is_measured_or_not_claimed():
 
 @pytest.mark.parametrize("method", sorted(set(serving("forget", for_images=True)) - {"refit", "subtract"}))
 def test_published_methods_move_the_images_towards_unseen_ones(method):
-    options = {"epochs": 12, "lr": 3e-3} if method == "retrain" else {} if method == "ssd" else {"depths": 1}
+    options = (
+        {"epochs": 12, "lr": 3e-3}
+        if method == "retrain"
+        else {}
+        if method in ("ssd", "retrain-short")
+        else {"depths": 1}
+    )
     record = unshortcut.forget(trained(0), DATA, images=REMOVED, method=method, options=options).record
     figures = record["validation"]
-    assert record["exact"] == (method == "retrain")
+    assert record["exact"] == method.startswith("retrain")
     if not record["exact"]:
         assert figures["membership_auc"] < figures["original_membership_auc"]
         assert not record["goal_met"] or abs(figures["membership_auc"] - 0.5) <= 0.05

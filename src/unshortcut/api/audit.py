@@ -92,7 +92,6 @@ def audit(
         unlearning_seconds: How long unlearning took, for Co-BUM, if the model's record does not say.
         require: Conditions such as "forgotten" or "accuracy>=90". One that is not met makes `goal_met` false.
         out: A folder to create, for audit.json, report.html and the references that were trained.
-        **shared
 
     Returns:
         What audit.json holds. A notebook shows the report, and `table` gives "classes", "groups" and "attacks".

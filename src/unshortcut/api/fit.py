@@ -65,7 +65,7 @@ def _seems_untrained(bound: BoundModel) -> bool:
     if bound.images.decoder.gives_pictures:
         return False
     confidence = Network(bound.model).predict(bound.images[:IMAGES]).softmax(1).amax(1).mean().item()
-    return confidence < 0.25 + 0.75 / bound.model.class_count
+    return confidence < (1 + 1 / bound.model.class_count) / 2
 
 
 def _mixed_up(labels: Tensor, answers: Tensor) -> tuple[int, int] | None:

@@ -66,7 +66,6 @@ def forget(
         drop_output: Also take the class's output and name out of the model.
         method: One of `unshortcut.methods()`, or your own `method(model, forget, retain)`.
         options: The method's options.
-        **shared
 
     Example:
         >>> result = unshortcut.forget(model, data, "coat", out=out)

@@ -93,5 +93,5 @@ def _targets(session: Session, bound: BoundModel, names: list[str]) -> list[int]
     if remaining == 0:
         raise InputError("That would forget every class of the model. Leave at least one.")
     if remaining == 1 and not bound.images.task.is_multi_label:
-        session.notes.add(ONE_CLASS_LEFT, "Only one class remains, so the model will always predict it.")
+        session.notes.add(ONE_CLASS_LEFT, "Only one class remains, so forgetting is trivial: it is always predicted.")
     return targets

@@ -1,6 +1,7 @@
 """The arguments that every verb on a model takes."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar
 
@@ -48,5 +49,5 @@ def takes_shared(verb: Verb) -> Verb:
     ]
     verb.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
     explained = inspect.cleandoc(Shared.__doc__ or "").replace("\n", "\n        ")
-    verb.__doc__ = (verb.__doc__ or "").replace("**shared", explained)
+    verb.__doc__ = re.sub(r"\n\n *Example:", f"\n        {explained}\n\n    Example:", verb.__doc__ or "")
     return verb
