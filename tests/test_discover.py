@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
+from unshortcut.api.audits.reliance import read_found, reliance
 from unshortcut.api.discover import _with_columns
-from unshortcut.api.reliance import read_found, reliance
 from unshortcut.api.session import Session
 from unshortcut.caveats import Notes
 from unshortcut.datasets import planted

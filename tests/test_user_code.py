@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 import unshortcut
-from unshortcut.api.user_code import load
+from unshortcut.api.user.code import load
 
 SCRIPT = """
 import numpy, timm, torch

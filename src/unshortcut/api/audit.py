@@ -5,18 +5,18 @@ from typing import Any, Unpack
 
 from unshortcut import records
 from unshortcut.api import references as referencing
-from unshortcut.api.audit_advice import Adviser
-from unshortcut.api.audit_models import Models, reference_name
-from unshortcut.api.audit_receipt import receipt
-from unshortcut.api.audit_removal import RemovalAudit
-from unshortcut.api.audit_request import Request, named_request, whole_history
+from unshortcut.api.audits.advice import Adviser
+from unshortcut.api.audits.models import Models, reference_name
+from unshortcut.api.audits.receipt import receipt
+from unshortcut.api.audits.reliance import read_found, reliance
+from unshortcut.api.audits.removal import RemovalAudit
+from unshortcut.api.audits.request import Request, named_request, whole_history
+from unshortcut.api.audits.subjects import ScoredRows, scored_split
 from unshortcut.api.fit import misfit
-from unshortcut.api.reliance import read_found, reliance
 from unshortcut.api.result import library_versions
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.api.subjects import ScoredRows, scored_split
-from unshortcut.api.user_code import Code
+from unshortcut.api.user.code import Code
 from unshortcut.auditing.attacks.registry import ACCESSES, Access
 from unshortcut.auditing.caveats import add_caveats
 from unshortcut.auditing.comparison import Seconds, compare

@@ -3,19 +3,19 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from unshortcut.algorithms.registry import Method, find_method
-from unshortcut.api.access import Access, check_access
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.fit import require_fit
-from unshortcut.api.forget_classes import forget_classes
-from unshortcut.api.forget_images import forget_images
-from unshortcut.api.receipts import check_receipt, with_receipt
+from unshortcut.api.removal.access import Access, check_access
+from unshortcut.api.removal.classes import forget_classes
+from unshortcut.api.removal.images import forget_images
+from unshortcut.api.removal.receipt import check_receipt, with_receipt
+from unshortcut.api.removal.subtraction import ledger_of
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared
-from unshortcut.api.subtraction import ledger_of
 from unshortcut.api.unlearning import Means
-from unshortcut.api.user_code import is_code, load
-from unshortcut.api.user_methods import BY_TRAINER, trainer_method, user_method
+from unshortcut.api.user.code import is_code, load
+from unshortcut.api.user.methods import BY_TRAINER, trainer_method, user_method
 from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine.job import Limits
 from unshortcut.errors import InputError

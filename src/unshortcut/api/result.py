@@ -9,11 +9,11 @@ from torch import nn
 
 from unshortcut import records
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.environment import environment, library_versions
-from unshortcut.api.exactness import is_exact
-from unshortcut.api.history import Removal
+from unshortcut.api.removal.environment import environment, library_versions
+from unshortcut.api.removal.exactness import is_exact
+from unshortcut.api.removal.history import Removal
+from unshortcut.api.removal.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.datasets.copies import FINGERPRINTS_FILE
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks

@@ -10,13 +10,20 @@ import pandas as pd
 import torch
 from torch.utils.data import Dataset
 
-from unshortcut.api.contents import Contents
-from unshortcut.api.history import deleted_rows, removed_rows, renamed
+from unshortcut.api.removal.contents import Contents
+from unshortcut.api.removal.history import deleted_rows, removed_rows, renamed
+from unshortcut.api.removal.stores import (
+    MISSING_STORE,
+    NO_HISTORY,
+    files_inside,
+    find_store,
+    wanted_digest,
+    without_store,
+)
 from unshortcut.api.shared import DEFAULTS, Shared
-from unshortcut.api.stores import MISSING_STORE, NO_HISTORY, files_inside, find_store, wanted_digest, without_store
 from unshortcut.api.tasks import task_of, with_negative
-from unshortcut.api.trainers import Trainer
-from unshortcut.api.user_code import Code, load
+from unshortcut.api.user.code import Code, load
+from unshortcut.api.user.trainers import Trainer
 from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.copies import FINGERPRINTS_FILE
 from unshortcut.datasets.decoder import Decoder, Decoding

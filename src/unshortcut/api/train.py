@@ -5,8 +5,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.history import Removal
 from unshortcut.api.recipes import is_removable, train_like
+from unshortcut.api.removal.history import Removal
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import BoundModel, DataSource, Names, Session, as_names
 from unshortcut.api.shared import Shared, takes_shared

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from unshortcut.algorithms.registry import Method, offered_by
-from unshortcut.api.access import sample_of_data
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.history import Removal
+from unshortcut.api.removal.access import sample_of_data
+from unshortcut.api.removal.history import Removal
 from unshortcut.api.result import Result, finish
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat

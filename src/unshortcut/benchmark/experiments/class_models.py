@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from unshortcut import records
+from unshortcut.api.audits.subjects import ScoredRows
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.recipes import TINY_RECIPE
 from unshortcut.api.session import BoundModel
-from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.classes.evidence import Evidence
 from unshortcut.auditing.classes.recovery import recover

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from unshortcut.api.audit_removal import judge_images
-from unshortcut.api.audit_request import named_request
-from unshortcut.api.subjects import ScoredRows
+from unshortcut.api.audits.removal import judge_images
+from unshortcut.api.audits.request import named_request
+from unshortcut.api.audits.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.subject import Subject
 from unshortcut.benchmark.experiments.image_disguises import image_disguises

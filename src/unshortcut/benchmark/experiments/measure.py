@@ -15,12 +15,12 @@ import torch
 
 from unshortcut import records
 from unshortcut.api import user_code
+from unshortcut.api.audits.references import base_of
+from unshortcut.api.audits.subjects import ScoredRows
 from unshortcut.api.debias import debias
 from unshortcut.api.forget import forget
-from unshortcut.api.references import base_of
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session, as_names
-from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.classes.recovery import recover
 from unshortcut.auditing.diagnosis.attribute import attribute_probe

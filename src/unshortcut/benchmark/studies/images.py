@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from unshortcut import records
-from unshortcut.api.audit_removal import judge_images
-from unshortcut.api.audit_request import named_request
+from unshortcut.api.audits.removal import judge_images
+from unshortcut.api.audits.request import named_request
+from unshortcut.api.audits.subjects import ScoredRows
 from unshortcut.api.forget import forget
 from unshortcut.api.recipes import TINY_RECIPE
-from unshortcut.api.subjects import ScoredRows
 from unshortcut.api.train import train
 from unshortcut.auditing.attacks.registry import Access
 from unshortcut.benchmark.experiments import image_verdicts

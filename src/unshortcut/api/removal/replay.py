@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.environment import environment
 from unshortcut.api.recipes import rebuild
+from unshortcut.api.removal.environment import environment
+from unshortcut.api.removal.training_rows import ROWS_FILE, TrainingRows, label_keys
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.training_rows import ROWS_FILE, TrainingRows, label_keys
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from unshortcut.api.audit_request import recorded_files
-from unshortcut.api.references import hash_of
+from unshortcut.api.audits.references import hash_of
+from unshortcut.api.audits.request import recorded_files
 from unshortcut.api.session import BoundModel
 
 _OF_ENTRY = ("when", "classes", "filters", "count", "hashed", "method", "exact", "goal_met")

@@ -7,8 +7,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unshortcut.api.audit_receipt import trainer_of
-from unshortcut.api.audit_removal import RemovalAudit
+from unshortcut.api.audits.receipt import trainer_of
+from unshortcut.api.audits.removal import RemovalAudit
 from unshortcut.api.commands import shell_command
 from unshortcut.auditing.images.verdict import LEAST_IMAGES
 from unshortcut.tasks import SINGLE_LABEL

@@ -119,7 +119,7 @@ def _own_modules(start: Any) -> list[Any]:
 
 def _own_file(module: Any) -> Path | None:
     file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-    is_installed = _lies_in(file, [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1]])
+    is_installed = _lies_in(file, [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]])
     return file if file.suffix == ".py" and file.is_absolute() and not is_installed else None
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from unshortcut.api.contents import Contents
-from unshortcut.api.training_rows import ROWS_FILE, TrainingRows
+from unshortcut.api.removal.contents import Contents
+from unshortcut.api.removal.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.copies import one_way_hashes, recognise
 from unshortcut.datasets.filters import matching, parse_filter

@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from unshortcut.api import references as referencing
-from unshortcut.api.audit_models import Models
-from unshortcut.api.audit_receipt import ends_here, trainer_of
-from unshortcut.api.audit_request import Request
+from unshortcut.api.audits.models import Models
+from unshortcut.api.audits.receipt import ends_here, trainer_of
+from unshortcut.api.audits.request import Request
+from unshortcut.api.audits.subjects import ScoredRows
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.replay import Replay, replay
+from unshortcut.api.removal.replay import Replay, replay
+from unshortcut.api.removal.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.subjects import ScoredRows
-from unshortcut.api.training_rows import ROWS_FILE, TrainingRows
 from unshortcut.auditing.attacks.registry import Access
 from unshortcut.auditing.comparison import attack_all
 from unshortcut.auditing.images.membership import audit_by_image

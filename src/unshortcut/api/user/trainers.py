@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from unshortcut.api.user_code import UserCode
+from unshortcut.api.user.code import UserCode
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from unshortcut.api.exactness import BASE_SAW_THEM, UNACCOUNTED
-from unshortcut.api.history import removed_hashes
+from unshortcut.api.removal.exactness import BASE_SAW_THEM, UNACCOUNTED
+from unshortcut.api.removal.history import removed_hashes
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images

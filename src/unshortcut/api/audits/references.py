@@ -7,8 +7,8 @@ from typing import Any
 
 from unshortcut import records
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.history import Removal
 from unshortcut.api.recipes import train_like
+from unshortcut.api.removal.history import Removal
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.auditing.subject import Subject
 from unshortcut.auditing.verdict import REMEMBERED_ABOVE

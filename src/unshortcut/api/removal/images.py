@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 from unshortcut.algorithms.registry import METHODS
-from unshortcut.api.access import FOR_SUMS
-from unshortcut.api.history import Removal
 from unshortcut.api.jobs import image_job
+from unshortcut.api.removal.access import FOR_SUMS
+from unshortcut.api.removal.history import Removal
+from unshortcut.api.removal.subtraction import rows_to_subtract
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.subtraction import rows_to_subtract
 from unshortcut.api.unlearning import Means, run_method
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images

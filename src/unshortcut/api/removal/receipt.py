@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from unshortcut.api.access import Access
 from unshortcut.api.audit import audit
+from unshortcut.api.removal.access import Access
 from unshortcut.api.result import Result
 from unshortcut.api.session import DataSource, Session
 from unshortcut.api.shared import Shared

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from unshortcut.algorithms.registry import METHODS, Method
 from unshortcut.api.session import BoundModel
-from unshortcut.api.trainers import Trainer
-from unshortcut.api.user_code import UserCode
+from unshortcut.api.user.code import UserCode
+from unshortcut.api.user.trainers import Trainer
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job

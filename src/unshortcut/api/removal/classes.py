@@ -3,12 +3,12 @@
 from typing import Any
 
 from unshortcut.algorithms.registry import METHODS, Method
-from unshortcut.api.access import FOR_OUTPUTS, FOR_SUMS, FOR_WEIGHTS, Access, default_method
-from unshortcut.api.history import Removal
 from unshortcut.api.jobs import class_job
+from unshortcut.api.removal.access import FOR_OUTPUTS, FOR_SUMS, FOR_WEIGHTS, Access, default_method
+from unshortcut.api.removal.history import Removal
+from unshortcut.api.removal.subtraction import rows_to_subtract
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session
-from unshortcut.api.subtraction import rows_to_subtract
 from unshortcut.api.unlearning import Means, run_method
 from unshortcut.auditing.without_reference import recovered_from_outputs
 from unshortcut.caveats import caveat
