@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from unshortcut import records
-from unshortcut.api import references as referencing
+from unshortcut.api.audits import references as referencing
 from unshortcut.api.audits.advice import Adviser
 from unshortcut.api.audits.models import Models, reference_name
 from unshortcut.api.audits.receipt import receipt

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from unshortcut.algorithms.registry import METHODS, find_method
-from unshortcut.api import user_code
 from unshortcut.api.train import DEFAULT_ARCH
+from unshortcut.api.user import code as user_code
 from unshortcut.benchmark.study import STUDIES
 from unshortcut.benchmark.suite import ORIGINAL, RETRAIN, SWEEP, Dataset, Suite, Table, Variant
 from unshortcut.benchmark.suite_keys import ModelKeys, ProfilesKeys, SuiteKeys, SweepKeys, TableKeys, require_known

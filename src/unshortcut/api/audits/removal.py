@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from unshortcut.api import references as referencing
+from unshortcut.api.audits import references as referencing
 from unshortcut.api.audits.models import Models
 from unshortcut.api.audits.receipt import ends_here, trainer_of
 from unshortcut.api.audits.request import Request

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from unshortcut import records
-from unshortcut.api import user_code
 from unshortcut.api.audits.references import base_of
 from unshortcut.api.audits.subjects import ScoredRows
 from unshortcut.api.debias import debias
@@ -22,6 +21,7 @@ from unshortcut.api.forget import forget
 from unshortcut.api.result import Result
 from unshortcut.api.session import BoundModel, Session, as_names
 from unshortcut.api.train import train
+from unshortcut.api.user import code as user_code
 from unshortcut.auditing.classes.recovery import recover
 from unshortcut.auditing.diagnosis.attribute import attribute_probe
 from unshortcut.auditing.figures import model_figures
