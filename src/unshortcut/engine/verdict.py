@@ -21,11 +21,7 @@ def judged(job: Job, outcome: Outcome, own: bool) -> Outcome:
     """Add the record's figures on accuracy. A method of our `own` is held to --max-loss even where it is not given."""
     if outcome.accuracy:
         return outcome
-    staying = job.val - job.val.of_classes(job.gone)
-    # Where DATA has no val rows, both models learned from the job's: an exact result trains on every row that stays.
-    val = staying.in_split("val")
-    scored = val if len(val) else staying + job.retain.sample(max(TRAINING_ROWS - len(staying), 0), job.generator)
-    judge = judge_of(job, scored, job.retain, "val rows" if len(val) else "training rows", is_fresh=outcome.exact)
+    judge = last_judge(job, is_fresh=outcome.exact)
     if judge is None or not job.model.is_finite():
         return replace(outcome, accuracy={"accuracy_change": None, "intervals": {"accuracy_change": None}})
     max_loss = MAX_LOSS if own and job.limits.max_loss is None else job.limits.max_loss
@@ -34,6 +30,15 @@ def judged(job: Job, outcome: Outcome, own: bool) -> Outcome:
     missed = outcome.check.missed + ([] if outcome.check.collapsed else comparison.missed)
     accuracy = report(job, judge, comparison, max_loss)
     return replace(outcome, check=replace(outcome.check, missed=missed), accuracy=accuracy)
+
+
+def last_judge(job: Job, *, is_fresh: bool) -> AccuracyJudge | None:
+    """The judge of the finished result. A method may ask it first, and so stay within --max-loss."""
+    staying = job.val - job.val.of_classes(job.gone)
+    # Where DATA has no val rows, both models learned from the job's: an exact result trains on every row that stays.
+    val = staying.in_split("val")
+    scored = val if len(val) else staying + job.retain.sample(max(TRAINING_ROWS - len(staying), 0), job.generator)
+    return judge_of(job, scored, job.retain, "val rows" if len(val) else "training rows", is_fresh=is_fresh)
 
 
 def judge_of(job: Job, scored: Images, trained: Images, rows: Rows, *, is_fresh: bool = True) -> AccuracyJudge | None:

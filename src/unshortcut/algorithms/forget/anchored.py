@@ -12,11 +12,13 @@ from unshortcut.algorithms.forget.anchors import MAX_SYNTHETIC_CLASSES, Anchors,
 from unshortcut.algorithms.registry import method
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
+from unshortcut.engine.goals.accuracy import MAX_LOSS
 from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.goals.stand_ins import CLEAN_DRIFT, disguised, drift
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Gradient, Network, batch_mean, gradient, map_images
 from unshortcut.engine.steps import Diverged, Stepper
+from unshortcut.engine.verdict import last_judge
 from unshortcut.models.classifier import WEIGHT_LAYERS
 from unshortcut.models.retiring import retire
 from unshortcut.options import bounded
@@ -77,7 +79,7 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
             "as they are. Those classes' accuracy was not measured. Add images of them to have it checked.",
         )
     targets = target_features(features, logits, to_forget.labels.to(features.device), anchors, options)
-    is_harmless = _drift_test(job, network, to_forget) if is_blind else lambda: True
+    is_harmless = _drift_test(job, network, to_forget) if is_blind else _accuracy_test(job, network)
     start = [parameter.detach().clone() for parameter in network.parameters]
     try:
         rate = _move(job, network, to_forget, features, targets, anchors, options)
@@ -109,6 +111,11 @@ def _drift_test(job: Job, network: Network, to_forget: Images) -> Callable[[], b
     stand_ins = disguised(to_forget[:32])
     before = network.predict(stand_ins)
     return lambda: drift(before, network.predict(stand_ins), job.gone) <= CLEAN_DRIFT
+
+
+def _accuracy_test(job: Job, network: Network) -> Callable[[], bool]:
+    judge, max_loss = last_judge(job, is_fresh=False), MAX_LOSS if job.limits.max_loss is None else job.limits.max_loss
+    return lambda: judge is None or not judge.compare(network.predict, max_loss).missed
 
 
 def _back_off(
