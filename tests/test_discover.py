@@ -182,7 +182,7 @@ def test_from_a_watermark_to_a_model_without_it(cli, tmp_path):
     removal = cli(
         *shlex.split(first["command"])[1:-1],
         tmp_path / "debiased",
-        *["--method", "transplant", "--set", "lr=1e-3", "--set", "steps=60", "--json"],
+        *["--method", "transplant", "--set", "lr=3e-3", "--set", "steps=150", "--json"],
     )
     assert removal.status == 0 and removal.json["findings"][0]["column"] == "mark_coat"
     for file in data.parent.glob("images/*.away"):
