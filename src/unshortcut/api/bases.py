@@ -12,7 +12,6 @@ from unshortcut.models import computed
 from unshortcut.models.bases.published import is_published
 from unshortcut.models.bases.search import NO_BASE, Base, Search, is_from_scratch, likely_bases, stated_bases
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.fresh import not_redrawn
 from unshortcut.models.loading import ModelSource
 from unshortcut.models.pruning import is_pruned
 
@@ -74,12 +73,6 @@ class BaseFinder:
             if self._base
             else []
         )
-
-    @cached_property
-    def carried(self) -> list[str]:
-        """The model's tensors that may come from its data, and that even a fresh copy keeps."""
-        model = self._bound.model
-        return not_redrawn(model.module, lambda: model(model.example))
 
     @property
     def consulted(self) -> list[str]:

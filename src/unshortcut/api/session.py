@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from unshortcut.api.removal.contents import Contents
-from unshortcut.api.removal.history import deleted_rows, removed_rows, renamed
+from unshortcut.api.removal.history import deleted_rows, earlier_removals, removed_rows, renamed
 from unshortcut.api.removal.stores import (
     MISSING_STORE,
     NO_HISTORY,
@@ -234,9 +234,7 @@ class Session:
         self, bound: BoundModel, names: ImageNames, text: str | None = None, not_copies: ImageNames = None
     ) -> NamedImages:
         """The rows of a request, for a verb that removes them. It may name removed files that were deleted."""
-        entries = bound.stored.record.get("history", [])
-        removed = {content: content for content in removed_hashes(bound.stored.record)}
-        removed |= {each["name"]: each["sha256"] for entry in entries for each in entry["files"]}
+        removed = earlier_removals(bound.stored.record)
         named = name_images(
             bound.every_row, names, text, self.notes, prints=self.prints, removed=removed, not_copies=not_copies
         )

@@ -69,10 +69,6 @@ class Subject:
     def test_outputs(self) -> Outputs:
         return self.outputs(self.test)
 
-    @cached_property
-    def train_logits(self) -> Tensor:
-        return self.logits(self.train)
-
     @property
     def unseen(self) -> Images:
         return self.test - replace(self.test, rows=self.copies)

@@ -39,7 +39,8 @@ GREY = caveat("grey-input")
 SPARE_OUTPUTS = caveat("spare-outputs")
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".bin", ".onnx")
+WEIGHTS_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".bin")
+_FILE_SUFFIXES = (*WEIGHTS_SUFFIXES, ".onnx")
 _IMAGENET_OUTPUTS = 1000
 
 
@@ -83,7 +84,7 @@ def _from_folder(folder: Path, hints: ModelHints, notes: Notes) -> StoredModel:
     exported = sorted(folder.glob("[!.]*.onnx"))
     if "checkpoint" in record:
         return from_checkpoint(folder / record["checkpoint"]["file"], hints, notes)
-    if len(exported) == 1 and not any(file.suffix in _FILE_SUFFIXES[:-1] for file in folder.iterdir()):
+    if len(exported) == 1 and not any(file.suffix in WEIGHTS_SUFFIXES for file in folder.iterdir()):
         return from_onnx(exported[0], hints, notes)
     if not any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
         raise InputError(
@@ -147,9 +148,15 @@ def _with_hints(stored: StoredModel, address: str, hints: ModelHints, notes: Not
     return stored
 
 
-def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredModel:
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The network inside the wrappers for several devices and for torch.compile."""
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
         module = next(module.children())
+    return module
+
+
+def _from_module(module: nn.Module, hints: ModelHints, notes: Notes) -> StoredModel:
+    module = unwrapped(module)
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module hides its layers. Pass the module that it was made from.")
     if hasattr(module, "get_text_features"):

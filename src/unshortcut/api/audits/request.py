@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unshortcut.api.removal.history import earlier_removals
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.datasets.filters import format_filter, matching, parse_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.named_images import ImageNames, name_images
 from unshortcut.errors import InputError
-from unshortcut.records.public import removed_filters, removed_hashes
+from unshortcut.records.public import removed_filters
 
 # A file's `name`, which release 0.1 did not record, and its `sha256`.
 File = dict[str, str | None]
@@ -62,8 +63,7 @@ def named_request(
         return _request(
             session, classes, name_images(rows, None, text, session.notes, prints=session.prints).rows, files
         )
-    removed = {each: each for each in removed_hashes(audited.stored.record)}
-    removed |= {file["name"]: file["sha256"] for entry in history for file in entry["files"]}
+    removed = earlier_removals(audited.stored.record)
     # DATA's folder may have moved since, so a deleted file is also known by the end of its path.
     by_end = {Path(name).parts[-2:]: content for name, content in removed.items()}
     deleted = {*listed} - {*session.listing.files}

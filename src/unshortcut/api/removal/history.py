@@ -24,8 +24,6 @@ from unshortcut.records.public import removed_filters, removed_hashes
 if TYPE_CHECKING:
     from unshortcut.api.session import Session
 
-__all__ = ["Removal", "removed_filters", "removed_hashes"]
-
 Record = dict[str, Any]
 
 UNRECOGNISED = caveat("removed-unrecognised", "missed")
@@ -138,6 +136,12 @@ def _is_in_another_form(entries: list[Record], store: Mapping[str, bytes], rest:
     given = rest - rest.in_split("test") if len(stayed.rows) > stayed.train_count else rest.in_split("train")
     recognised = {content for content, _, _ in stayed.rows}.intersection(contents.hashes(given))
     return len(given) > len(stayed.rows) > 2 * len(recognised)
+
+
+def earlier_removals(record: Record) -> dict[str, str]:
+    """The SHA-256 of each image that was removed, under that hash and under its file's name."""
+    names = {each["name"]: each["sha256"] for entry in record.get("history", []) for each in entry["files"]}
+    return {content: content for content in removed_hashes(record)} | names
 
 
 def unsettled_hashes(record: Record, removal: Removal) -> set[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from unshortcut.algorithms.registry import METHODS
 from unshortcut.api.jobs import image_job
+from unshortcut.api.recipes import is_removable
 from unshortcut.api.removal.access import FOR_SUMS
 from unshortcut.api.removal.history import Removal
 from unshortcut.api.removal.subtraction import rows_to_subtract
@@ -71,8 +72,7 @@ def _learned(session: Session, bound: BoundModel, named: Images, retain: Images)
 
 
 def _default(session: Session, bound: BoundModel, means: Means) -> str:
-    recipe = bound.stored.record.get("recipe") or {}
-    if recipe.get("removable") or is_from_scratch(bound.stored):
+    if is_removable(bound.stored) or is_from_scratch(bound.stored):
         return BY_RECIPE
     if means.base() is None and not means.base.problem:
         session.notes.add(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from unshortcut.api.bases import BaseFinder
-from unshortcut.api.recipes import rebuild
+from unshortcut.api.recipes import is_removable, rebuild
 from unshortcut.api.removal.environment import environment
 from unshortcut.api.removal.training_rows import ROWS_FILE, TrainingRows, label_keys
 from unshortcut.api.session import BoundModel, Session
@@ -74,7 +74,7 @@ def replay(session: Session, bound: BoundModel, base: BaseFinder, gone: Images) 
 
     model = again()
     apart = distance(bound, model)
-    if apart <= (ROUNDING_OF_SUMS if _is_removable(record) else ROUNDING):
+    if apart <= (ROUNDING_OF_SUMS if is_removable(bound.stored) else ROUNDING):
         return Replay(True, apart, "Running it again from the rows that stay gave the model's weights.", model, rows)
     changed = [key for key, value in environment(session.device).items() if expected.get(key) != value]
     if changed:
@@ -114,10 +114,6 @@ def distance(bound: BoundModel, model: Classifier) -> float:
 def _all_fit(state: dict[str, torch.Tensor], dtype: torch.dtype, passed_over: set[int]) -> bool:
     weights = [each for each in state.values() if each.is_floating_point() and each.data_ptr() not in passed_over]
     return all(torch.equal(each, each.to(dtype).to(each.dtype)) for each in weights)
-
-
-def _is_removable(record: dict[str, Any]) -> bool:
-    return bool((record.get("recipe") or {}).get("removable"))
 
 
 def _rows_that_stay(session: Session, bound: BoundModel, gone: Images, *, count: int | None) -> Images:

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from unshortcut.api.removal.exactness import BASE_SAW_THEM, UNACCOUNTED
-from unshortcut.api.removal.history import removed_hashes
 from unshortcut.api.session import BoundModel, Session
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.removable import LEDGER_FILE, Ledger, is_still_frozen
+from unshortcut.records.public import removed_hashes
 
 PART_OF_DATA = caveat("copies-unsearched")
 

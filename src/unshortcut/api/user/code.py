@@ -16,6 +16,7 @@ from torch import nn
 
 from unshortcut.errors import InputError, UserCodeError, first_line
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.loading import unwrapped
 
 # The modules that `load` imported from the user's folder, each with the hash of its file at that time.
 _imported: dict[str, tuple[Path, str]] = {}
@@ -34,12 +35,10 @@ class UserCode:
             module = self.function(*arguments)
         except (Exception, SystemExit) as error:
             raise UserCodeError(f"{self.name} raised {type(error).__name__}: {first_line(error)}.") from error
-        while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
-            module = next(module.children())
         if not isinstance(module, nn.Module):
             raise InputError(f"{self.name} must return the model, an nn.Module, and returned {type(module).__name__}.")
         try:
-            model = Classifier(module, like.example)
+            model = Classifier(unwrapped(module), like.example)
         except InputError as error:
             raise UserCodeError(f"The model that {self.name} returned cannot be used. {error}") from error
         if model.class_count != like.class_count:

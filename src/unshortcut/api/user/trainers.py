@@ -17,11 +17,11 @@ from unshortcut.api.user.code import UserCode
 from unshortcut.datasets.images import Images
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.loading import WEIGHTS_SUFFIXES
 
 if TYPE_CHECKING:
     from unshortcut.api.session import BoundModel
 
-_WEIGHTS_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".safetensors", ".bin")
 # The files that must not be opened just now.
 _barred: set[str] = set()
 
@@ -35,7 +35,7 @@ class Trainer:
         """A script that resumes from its own checkpoint would bring back all that the model knows."""
         if isinstance(model, str | os.PathLike):
             path = Path(model).expanduser()
-            self._weights.extend(file for file in [path, *path.glob("*")] if file.suffix in _WEIGHTS_SUFFIXES)
+            self._weights.extend(file for file in [path, *path.glob("*")] if file.suffix in WEIGHTS_SUFFIXES)
 
     def train(self, bound: "BoundModel", rows: Images, seed: int) -> Classifier:
         """A new model from the train rows among `rows`, in their order."""
