@@ -111,7 +111,7 @@ def test_a_loss_beyond_the_limit_is_a_miss_that_names_the_flags_that_mend_it():
 def test_several_rounds_are_a_function_of_the_rows_that_stay(base, model, has_val, monkeypatch):
     """A low rate needs a second round. DATA without the removed rows, in reverse, gives the same bits."""
     train, val = faint(60, 0), {"val": faint(40, 1)} if has_val else {}
-    monkeypatch.setattr("unshortcut.engine.short_training.LEAST_STEPS", 6)
+    monkeypatch.setattr("unshortcut.engine.rounds.LEAST_STEPS", 6)
     options = {"lr": 1e-4, "rounds": 2}
     result = unshortcut.forget(
         fine_tuned(base, train), {"train": train} | val, images=range(50, 70), base=base, options=options

@@ -238,7 +238,7 @@ def test_the_study_of_accuracy_against_time_runs(tmp_path, monkeypatch):
     )
     monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.BUDGETS", {"small": ()})
     monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.SHORT_SHARES", {"small": (0.25,)})
-    monkeypatch.setattr("unshortcut.engine.short_training.LEAST_BUDGET", 30)
+    monkeypatch.setattr("unshortcut.engine.rounds.LEAST_BUDGET", 30)
     manifest = write_fashion(tmp_path / "data", ("trouser", "bag", "sneaker"), conflicting=0.5, share=0.1)
     results = unshortcut.bench(
         "accuracy", out=tmp_path / "run", data={"fashion": manifest}, only="fashion/bag", seeds=1

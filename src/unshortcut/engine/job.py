@@ -12,6 +12,7 @@ from unshortcut.datasets.cues import Cue
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
 from unshortcut.engine.checkpoints import Checkpoints
+from unshortcut.engine.goals.accuracy import MAX_LOSS
 from unshortcut.engine.goals.goal import Goal
 from unshortcut.engine.network import FrozenModel, Network
 from unshortcut.engine.recipe import Recipe, Trained
@@ -27,6 +28,11 @@ class Limits:
 
     max_loss: float | None = None
     budget: float | None = None
+
+    @property
+    def own_max_loss(self) -> float:
+        """What our own methods are held to. Without the flag, the published ones keep their limits."""
+        return MAX_LOSS if self.max_loss is None else self.max_loss
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goals.accuracy import MAX_LOSS, AccuracyJudge, Comparison, Rows
+from unshortcut.engine.goals.accuracy import AccuracyJudge, Comparison, Rows
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network
@@ -24,7 +24,7 @@ def judged(job: Job, outcome: Outcome, own: bool) -> Outcome:
     judge = last_judge(job, is_fresh=outcome.exact)
     if judge is None or not job.model.is_finite():
         return replace(outcome, accuracy={"accuracy_change": None, "intervals": {"accuracy_change": None}})
-    max_loss = MAX_LOSS if own and job.limits.max_loss is None else job.limits.max_loss
+    max_loss = job.limits.own_max_loss if own else job.limits.max_loss
     comparison = judge.compare(job.predict_by_head if job.changed_only_head() else Network(job.model).predict, max_loss)
     # A method that already reports a collapse has said it all.
     missed = outcome.check.missed + ([] if outcome.check.collapsed else comparison.missed)

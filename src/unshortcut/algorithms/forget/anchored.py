@@ -12,7 +12,6 @@ from unshortcut.algorithms.forget.anchors import MAX_SYNTHETIC_CLASSES, Anchors,
 from unshortcut.algorithms.registry import method
 from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
-from unshortcut.engine.goals.accuracy import MAX_LOSS
 from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.goals.stand_ins import CLEAN_DRIFT, disguised, drift
 from unshortcut.engine.job import Job
@@ -114,7 +113,7 @@ def _drift_test(job: Job, network: Network, to_forget: Images) -> Callable[[], b
 
 
 def _accuracy_test(job: Job, network: Network) -> Callable[[], bool]:
-    judge, max_loss = last_judge(job, is_fresh=False), MAX_LOSS if job.limits.max_loss is None else job.limits.max_loss
+    judge, max_loss = last_judge(job, is_fresh=False), job.limits.own_max_loss
     return lambda: judge is None or not judge.compare(network.predict, max_loss).missed
 
 

@@ -3,7 +3,8 @@
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.short_training import Restart, RestartOptions
+from unshortcut.engine.restart import Restart
+from unshortcut.engine.rounds import RestartOptions
 
 
 @method("rewind", "forget", needs=("retain", "every-class"), multi_label=True, fresh=True, strict=True)
