@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -153,3 +154,27 @@ def test_an_edit_to_the_code_or_to_what_it_imports_is_loaded(tmp_path):
         loaded.append(load("their_method:method", tmp_path))
     assert [each.function() for each in loaded] == [1, 1, 2]
     assert loaded[0].digest == loaded[1].digest != loaded[2].digest
+
+
+@pytest.mark.parametrize("caller_casts", [False, True])
+def test_a_trainer_with_mixed_precision_learns_as_it_does_by_itself(caller_casts):
+    """Inside another autocast block, torch would go on using the first step's weights."""
+
+    def trainer(rows, seed):
+        torch.manual_seed(seed)
+        model, (inputs, labels) = nn.Linear(48, 3), DATA["train"][:]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            with torch.autocast("cpu"):
+                loss = nn.functional.cross_entropy(model(inputs), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return model
+
+    original, alone = trained(0), trainer(None, 0)
+    with torch.autocast("cpu", enabled=False):
+        assert not torch.equal(trainer(None, 0).weight, alone.weight)
+    with torch.autocast("cpu") if caller_casts else nullcontext():
+        result = unshortcut.forget(original, DATA, images=REMOVED, trainer=trainer, device="cpu")
+    assert torch.equal(result.model.weight, alone.weight)

@@ -42,7 +42,8 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng([] if on_cpu else [device], device_type=device.type))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        # An autocast block inside this one, as in a user's trainer, never clears its cache of the weights.
+        stack.enter_context(torch.autocast(device.type, enabled=False, cache_enabled=False))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         _keep_exact(stack, device)
