@@ -13,6 +13,8 @@ from unshortcut import InputError
 from unshortcut.api.bases import BaseFinder
 from unshortcut.api.recipes import rebuild
 from unshortcut.api.session import Session
+from unshortcut.engine.recipe import Recipe
+from unshortcut.engine.rounds import RestartOptions, Rounds
 from unshortcut.models.batch_norm import adopting_statistics
 from unshortcut.models.hardware import repeatable
 from unshortcut.numerics.linear_models import fitted_temperature, logistic
@@ -129,6 +131,17 @@ def test_several_rounds_are_a_function_of_the_rows_that_stay(base, model, has_va
     staying = [row for row in reversed(range(240)) if not 50 <= row < 70]
     assert not changed(result.model.cpu(), rebuilt(staying).module)
     assert changed(result.model, rebuilt([*staying, 50]).module)
+
+
+def test_rounds_on_many_images_take_large_batches_and_reach_the_first_layers_last():
+    def rounds(rows, batch_size):
+        recipe = Recipe(lr=1e-3, batch_size=batch_size, depth_decay=1)
+        return Rounds(recipe, RestartOptions(), True, 10 * rows, rows, 0.1, 1, [])
+
+    assert [rounds(rows, 256).batch_size for rows in (1_000, 10_000, 20_000, 10**6)] == [32, 64, 128, 256]
+    large = rounds(10**6, 64)
+    assert large.batch_size == 64
+    assert [large.stage(number, large.first_steps * 2**number).layers for number in range(3)] == [0.75, 0.75, 1]
 
 
 def test_a_budget_caps_the_images_that_are_trained_on(base, model):

@@ -3,20 +3,23 @@
 import math
 from dataclasses import dataclass
 
-from unshortcut.engine.recipe import Recipe, Stage
+from unshortcut.engine.recipe import USUAL_BATCH, Recipe, Stage
 from unshortcut.options import bounded
 
 # A round has at least this many steps, and the default budget allows this many in all, however small DATA is.
 LEAST_STEPS, LEAST_BUDGET = 30, 210
-# A round of fewer steps than this gains more from twice as many small ones.
-FEW_STEPS, SMALL_BATCH, LARGE_BATCH = 80, 32, 64
-# A round of at most this many epochs has no time to gain from augmentation or from the first layers.
-SHORT_EPOCHS, SHORT_LAYERS = 3, 0.75
+# A round on fewer images than this gains more from small batches. Batches grow beyond the usual size, up to the
+# recipe's, as far as that leaves enough steps.
+FEW_IMAGES, SMALL_BATCH, ENOUGH_STEPS = 5120, 32, 300
+# A round of at most this many epochs has no time to gain from augmentation.
+SHORT_EPOCHS = 3
+# The base's first layers suffer from a high rate. They are left alone in short rounds, and in the early ones.
+EARLY_ROUNDS, LATER_LAYERS = 2, 0.75
 # The rate is at most this many times the recipe's, and this share of the base's weights' usual size.
 MOST_SPEED_UP, MOST_STEP = 2.0, 0.025
-# A round of few steps cannot relearn what it disturbs. So up to this many of them keep the base's BatchNorm
-# statistics and take steps no larger than this.
-GENTLE_ROUNDS, MOST_GENTLE_STEP = 2, 0.004
+# An early round on few images cannot relearn what it disturbs. So it keeps the base's BatchNorm statistics, and takes
+# steps no larger than this.
+MOST_GENTLE_STEP = 0.004
 HEAD_IMAGES, HEAD_IMAGES_PER_CLASS = 1500, 40
 # Reading an image costs about this share of training on it.
 FORWARD_COST = 1 / 3
@@ -31,7 +34,7 @@ class RestartOptions:
     # The first round's images, as a share of those that the recipe goes through. Each round is twice the last.
     share: float = bounded(0.2, above=0)
     batch_size: int | None = bounded(None, least=2)
-    # The share of the layers that train. By default 0.75 in a short round from a base, and otherwise all.
+    # The share of the layers that train. By default 0.75 in a short or early round from a base, and otherwise all.
     layers: float | None = bounded(None, above=0, most=1)
     # Without a base, the share of each weight that is kept. By default 0 for a class, and 0.5 for images.
     keep: float | None = bounded(None, most=1)
@@ -56,7 +59,8 @@ class Rounds:
 
     @property
     def batch_size(self) -> int:
-        size = SMALL_BATCH if self._first_images < FEW_STEPS * LARGE_BATCH else LARGE_BATCH
+        images = self._first_images
+        size = SMALL_BATCH if images < FEW_IMAGES else USUAL_BATCH * max(int(images / USUAL_BATCH / ENOUGH_STEPS), 1)
         return min(self.options.batch_size or min(size, self.recipe.batch_size), self.rows)
 
     @property
@@ -80,9 +84,9 @@ class Rounds:
         """The round that follows `number` others."""
         recipe, options, size, has_base = self.recipe, self.options, self.batch_size, self.recipe.pretrained
         assert recipe.lr is not None and recipe.depth_decay is not None
-        is_gentle = has_base and steps * size < FEW_STEPS * LARGE_BATCH and number < GENTLE_ROUNDS
-        is_short = steps * size <= SHORT_EPOCHS * self.rows
-        layers = options.layers or (SHORT_LAYERS if is_gentle or (is_short and has_base) else 1.0)
+        is_early, is_short = number < EARLY_ROUNDS, steps * size <= SHORT_EPOCHS * self.rows
+        is_gentle = has_base and is_early and steps * size < FEW_IMAGES
+        layers = options.layers or (LATER_LAYERS if has_base and (is_early or is_short) else 1.0)
         # The same distance in fewer steps takes larger ones, and a smaller batch calls for smaller ones.
         speed_up = min(max(math.sqrt(self.retraining / (steps * size)), 1), MOST_SPEED_UP)
         speed_up = speed_up if has_base or self.is_recipe_known else MOST_SPEED_UP
