@@ -44,6 +44,12 @@ def largest_gap(ours, theirs):
     return max(((a - b).abs().max() / b.abs().max()).item() for a, b in pairs)
 
 
+def test_a_budget_cuts_the_default_for_a_model_from_random_weights_short(shop):
+    model = unshortcut.train(shop, arch="test_resnet", size=32, pretrained=False, epochs=8, batch_size=16).model
+    whole, short = (unshortcut.forget(model, shop, forget="owner=acme", budget=each).record for each in (None, 0.5))
+    assert [each["replay"]["plan"]["stages"][-1]["steps"] for each in (whole, short)] == [32, 16] and short["exact"]
+
+
 @pytest.mark.parametrize("form", ["filter", "list", "csv", "renamed", "re-encoded"])
 def test_every_way_to_name_images_finds_them_and_their_copy(form, shop, removable, cli, tmp_path):
     files, named = owned(shop), tmp_path / "named"

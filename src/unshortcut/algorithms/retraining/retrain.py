@@ -5,7 +5,6 @@ from unshortcut.engine.goals.classes import ForgetGoal
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.goals.images import ImageGoal
 from unshortcut.engine.job import Job
-from unshortcut.errors import InputError
 from unshortcut.options import bounded
 
 
@@ -34,11 +33,8 @@ class RetrainOptions:
 )
 def retrain(job: Job, options: RetrainOptions) -> Outcome:
     """Train again without the rows to forget. The reference for every other method."""
-    if (job.limits.budget or 1) < 1:
-        raise InputError(
-            "Method retrain takes all of retraining's time. Leave out --budget, or use the default method."
-        )
-    trained = job.retrain({key: value for key, value in asdict(options).items() if value is not None}, 1.0)
+    share = min(job.limits.budget or 1, 1)
+    trained = job.retrain({key: value for key, value in asdict(options).items() if value is not None}, share)
     job.model.restore(trained.model.snapshot())
     check = job.goal.check(job.network().predict)
     if isinstance(job.goal, ForgetGoal | ImageGoal):
@@ -46,6 +42,5 @@ def retrain(job: Job, options: RetrainOptions) -> Outcome:
         removal = job.goal.check_removal(job.network().predict)
         check = replace(removal, figures=check.figures)
     check = replace(check, missed=trained.missed + check.missed)
-    return Outcome(
-        check, trained.recipe, exact=True, plan=trained.plan.described, selected_on_val=trained.selected_on_val
-    )
+    chosen = trained.recipe | ({"share": share} if share < 1 else {})
+    return Outcome(check, chosen, exact=True, plan=trained.plan.described, selected_on_val=trained.selected_on_val)
