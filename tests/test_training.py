@@ -232,18 +232,33 @@ def test_rows_that_only_the_original_knows_by_heart_are_no_loss_and_a_collapse_i
     assert missed(lambda row, _: row % 4 > 0)
 
 
-def test_the_study_of_accuracy_against_time_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "unshortcut.benchmark.studies.accuracy.TINY_RECIPE", TINY_RECIPE | {"epochs": 10, "batch_size": 16}
-    )
-    monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.BUDGETS", {"small": ()})
-    monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.SHORT_SHARES", {"small": (0.25,)})
+@pytest.fixture
+def accuracy_study(tmp_path, monkeypatch):
+    study = "unshortcut.benchmark.studies.accuracy"
+    monkeypatch.setattr(f"{study}.MODELS", {"small": {"fashion": TINY_RECIPE | {"epochs": 8, "batch_size": 16}}})
+    monkeypatch.setattr(f"{study}.SHARES", {"small": (0.25,)})
     monkeypatch.setattr("unshortcut.engine.rounds.LEAST_BUDGET", 30)
-    manifest = write_fashion(tmp_path / "data", ("trouser", "bag", "sneaker"), conflicting=0.5, share=0.1)
-    results = unshortcut.bench(
-        "accuracy", out=tmp_path / "run", data={"fashion": manifest}, only="fashion/bag", seeds=1
-    )
-    rows = {(cell["table"], cell["row"]): cell["values"] for cell in results["cells"]}
-    assert len(rows) == 6 and (rows["class", "retrain"]["lead"], rows["class", "retrain"]["time"]) == (0, 1)
+    data = {"fashion": write_fashion(tmp_path / "data", ("trouser", "bag", "sneaker"), conflicting=0.5, share=0.1)}
+
+    def run(*parts):
+        only = [f"fashion/{part}" for part in parts]
+        results = unshortcut.bench("accuracy", out=tmp_path / "run", data=data, only=only, seeds=1)
+        return {(cell["table"], cell["row"]): cell["values"] for cell in results["cells"]}
+
+    return run
+
+
+def test_the_study_of_accuracy_against_time(accuracy_study, tmp_path, monkeypatch):
+    rows = accuracy_study("bag", "images", "recipe")
+    assert len(rows) == 13 and (rows["class", "retrain"]["lead"], rows["class", "retrain"]["time"]) == (0, 1)
     assert rows["class", "retrain"]["accuracy"] > 70 and rows["images", "default"]["exact"] == "yes"
+    assert min(rows["recipe", row]["accuracy"] for row in ("recipe", "timm, tuned")) > 60
     assert (tmp_path / "run" / "plots" / "accuracy-fashion.png").is_file()
+    monkeypatch.setattr("unshortcut.benchmark.studies.accuracy.MOST_RETRAINED", 10)
+    large = accuracy_study("bag")
+    assert ("class", "retrain") not in large
+    assert large["class", "default"]["lead"] == pytest.approx(
+        rows["class", "default"]["accuracy"] - rows["class", "original"]["accuracy"]
+    )
+    with pytest.raises(InputError, match="Nearest: 'images'"):
+        accuracy_study("image")

@@ -55,7 +55,7 @@ def rebuild(bound: BoundModel, base: Classifier | None, kept: Images, plan: dict
     chosen, train = Plan.from_json(plan), kept.in_split("train")
     if chosen.start == "base" and base is None:
         raise InputError("The model started from a base, which cannot be had. Name it with --base.")
-    model = _start(
+    model = starting_model(
         bound, base if chosen.start == "base" else None, seed if chosen.backbone_seed is None else chosen.backbone_seed
     )
     if chosen.backbone_seed is None:
@@ -98,7 +98,7 @@ def train_like(
         if recipe.pretrained and start is None:
             text = "The weights that this model started from are unknown, so training starts from random ones."
             session.notes.add(FROM_NOISE, f"{text} If it was fine-tuned, name its base with --base.")
-        model, recipe = _start(bound, start, seed), replace(recipe, pretrained=start is not None)
+        model, recipe = starting_model(bound, start, seed), replace(recipe, pretrained=start is not None)
     origin: Literal["base", "noise"] = "base" if recipe.pretrained else "noise"
     if removable:
         ledger = fit_removable(model, train)
@@ -141,7 +141,7 @@ def retrainer(
     return lambda changes, share: train_like(session, bound, finder, kept, seed, changes, share=share)
 
 
-def _start(bound: BoundModel, base: Classifier | None, seed: int) -> Classifier:
+def starting_model(bound: BoundModel, base: Classifier | None, seed: int) -> Classifier:
     if base:
         return base.copy()
     if bound.model.prompts is not None:

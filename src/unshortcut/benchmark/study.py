@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from unshortcut.api.session import DataSource, Session
+from unshortcut.api.session import BoundModel, DataSource, Session
 from unshortcut.benchmark import digests
 from unshortcut.benchmark.base import Benchmark, Line, Progress, Tables
 from unshortcut.benchmark.folder import Folder, file_name, write_table
@@ -46,11 +46,15 @@ class Run:
         """For scoring models on the test rows of `data`."""
         return Session(data, {"device": self.device}, reads_test=True)
 
-    def hits(self, model: ModelSource, data: DataSource) -> np.ndarray:
-        """Whether the model is right on each test row."""
-        joined = self.session(data).open(model)
-        test = joined.images.in_split("test")
-        return (Network(joined.model).predict(test).argmax(1) == test.labels).numpy()
+    def hits(self, model: ModelSource, data: DataSource, without: str | None = None) -> np.ndarray:
+        return self.hits_of(self.session(data).open(model), without)
+
+    def hits_of(self, bound: BoundModel, without: str | None = None) -> np.ndarray:
+        """Whether the model is right on each test row, when it may not answer with the class `without`."""
+        test = bound.images.in_split("test")
+        logits = Network(bound.model).predict(test)
+        logits[:, bound.outputs_named([without] if without else [])] = -np.inf
+        return (logits.argmax(1) == test.labels).numpy()
 
     def rows(self, name: str, table: pd.DataFrame) -> Path:
         """A manifest of these rows."""

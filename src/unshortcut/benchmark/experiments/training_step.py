@@ -1,6 +1,5 @@
 """Our training loop against the loop of timm's train.py, on one network, with AdamW and a crop and flip in both."""
 
-import io
 from dataclasses import replace
 from statistics import median
 
@@ -9,15 +8,13 @@ import timm.data
 import timm.optim
 import torch
 import torch.nn.functional as F
-from timm.data.readers.reader import Reader
 
 from unshortcut.benchmark.experiments.timing import Clock
+from unshortcut.benchmark.experiments.timm_training import timm_loader
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames
 from unshortcut.datasets.listing import Listing
-from unshortcut.datasets.pictures import file_content
-from unshortcut.datasets.workers import worker_count
 from unshortcut.engine.recipe import Stage
 from unshortcut.engine.training import Learner
 from unshortcut.models.classifier import Classifier
@@ -50,17 +47,8 @@ def _ours(listing: Listing, arch: str, size: int, steps: int, device: torch.devi
 def _timms(listing: Listing, arch: str, size: int, device: torch.device) -> Clock:
     model = timm.create_model(arch, num_classes=len(listing.label_names())).to(device).train()
     optimizer = timm.optim.create_optimizer_v2(model, "adamw", RATE)
-    loader = timm.data.create_loader(
-        timm.data.ImageDataset("", _Listed(listing)),
-        (3, size, size),
-        BATCH_SIZE,
-        is_training=True,
-        color_jitter=None,
-        num_workers=worker_count(device),
-        persistent_workers=False,
-        pin_memory=device.type == "cuda",
-        device=device,
-    )
+    labels = listing.table["label"].factorize()[0].tolist()
+    loader = timm_loader(listing, labels, (3, size, size), BATCH_SIZE, device, color_jitter=None)
     with Clock() as clock:
         for inputs, labels in loader:
             # As with --amp, which is how the script is run on a GPU.
@@ -71,14 +59,3 @@ def _timms(listing: Listing, arch: str, size: int, device: torch.device) -> Cloc
             optimizer.step()
         loss.item()  # Waits for a GPU.
     return clock
-
-
-class _Listed(Reader):
-    def __init__(self, listing: Listing) -> None:
-        self._files, self._labels = listing.files, listing.table["label"].factorize()[0].tolist()
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __getitem__(self, index: int) -> tuple[io.BytesIO, int]:
-        return io.BytesIO(file_content(self._files[index])), self._labels[index]
