@@ -136,9 +136,13 @@ def test_several_rounds_are_a_function_of_the_rows_that_stay(base, model, has_va
 def test_rounds_on_many_images_take_large_batches_and_reach_the_first_layers_last():
     def rounds(rows, batch_size):
         recipe = Recipe(lr=1e-3, batch_size=batch_size, depth_decay=1)
-        return Rounds(recipe, RestartOptions(), True, 10 * rows, rows, 0.1, 1, [])
+        return Rounds(recipe, RestartOptions(), True, None, 10 * rows, rows, 0.1, 1, [])
 
     assert [rounds(rows, 256).batch_size for rows in (1_000, 10_000, 20_000, 10**6)] == [32, 64, 128, 256]
+    assert [rounds(rows, 64).stage(0, rounds(rows, 64).first_steps).keeps_statistics for rows in (1_000, 2_000)] == [
+        True,
+        False,
+    ]
     large = rounds(10**6, 64)
     assert large.batch_size == 64
     assert [large.stage(number, large.first_steps * 2**number).layers for number in range(3)] == [0.75, 0.75, 1]

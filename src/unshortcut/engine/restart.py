@@ -63,6 +63,7 @@ class Restart:
             recipe,
             options,
             is_recipe_known=job.recipe.lr is not None,
+            budget=job.limits.budget,
             retraining=recipe.epochs * len(train),
             rows=len(learner.train),
             usual_weight=usual_weight(job.model),
@@ -106,7 +107,7 @@ class Restart:
     def _train_rounds(self) -> _Result:
         rounds, learner, budget = self._rounds, self._learner, self._job.limits.budget
         steps, look = rounds.first_steps, FORWARD_COST * len(self._judge.images if self._judge else ())
-        left = rounds.allowance(budget, look) - look - 2 * HELD_OUT_EPOCHS * len(learner.held_out)
+        left = rounds.allowance(look) - look - 2 * HELD_OUT_EPOCHS * len(learner.held_out)
         if self._has_base:
             learner.run(head := rounds.head(len(self._job.remaining)))
             left -= FORWARD_COST * head.head_images

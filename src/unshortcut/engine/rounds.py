@@ -8,9 +8,9 @@ from unshortcut.options import bounded
 
 # A round has at least this many steps, and the default budget allows this many in all, however small DATA is.
 LEAST_STEPS, LEAST_BUDGET = 30, 210
-# A round on fewer images than this gains more from small batches. Batches grow beyond the usual size, up to the
+# A first round on fewer images than this gains more from small batches. Batches grow beyond the usual size, up to the
 # recipe's, as far as that leaves enough steps.
-FEW_IMAGES, SMALL_BATCH, ENOUGH_STEPS = 5120, 32, 300
+FEW_IMAGES, SMALL_BATCH, ENOUGH_STEPS = 3200, 32, 300
 # A round of at most this many epochs has no time to gain from augmentation.
 SHORT_EPOCHS = 3
 # The base's first layers suffer from a high rate. They are left alone in short rounds, and in the early ones.
@@ -50,6 +50,7 @@ class Rounds:
     recipe: Recipe
     options: RestartOptions
     is_recipe_known: bool
+    budget: float | None
     # The work of retraining, and the rows that the rounds train on.
     retraining: int
     rows: int
@@ -59,19 +60,19 @@ class Rounds:
 
     @property
     def batch_size(self) -> int:
-        images = self._first_images
-        size = SMALL_BATCH if images < FEW_IMAGES else USUAL_BATCH * max(int(images / USUAL_BATCH / ENOUGH_STEPS), 1)
+        is_few = min(self._first_images, (self.budget or math.inf) * self.retraining) < FEW_IMAGES
+        size = SMALL_BATCH if is_few else USUAL_BATCH * max(int(self._first_images / USUAL_BATCH / ENOUGH_STEPS), 1)
         return min(self.options.batch_size or min(size, self.recipe.batch_size), self.rows)
 
     @property
     def first_steps(self) -> int:
         return max(round(self._first_images / self.batch_size), LEAST_STEPS)
 
-    def allowance(self, budget: float | None, look: float) -> float:
+    def allowance(self, look: float) -> float:
         """The most work, where one look at the result takes `look`."""
-        if budget is None:
+        if self.budget is None:
             return max(self.retraining, LEAST_BUDGET * self.batch_size + 4 * look)
-        return BUDGET_USED * budget * self.retraining
+        return BUDGET_USED * self.budget * self.retraining
 
     def step_cost(self, number: int, steps: int) -> float:
         return self.batch_size * (FORWARD_COST + (1 - FORWARD_COST) * self.stage(number, steps).layers)
@@ -85,7 +86,7 @@ class Rounds:
         recipe, options, size, has_base = self.recipe, self.options, self.batch_size, self.recipe.pretrained
         assert recipe.lr is not None and recipe.depth_decay is not None
         is_early, is_short = number < EARLY_ROUNDS, steps * size <= SHORT_EPOCHS * self.rows
-        is_gentle = has_base and is_early and steps * size < FEW_IMAGES
+        is_gentle = has_base and is_early and steps * size < FEW_IMAGES * 2**number
         layers = options.layers or (LATER_LAYERS if has_base and (is_early or is_short) else 1.0)
         # The same distance in fewer steps takes larger ones, and a smaller batch calls for smaller ones.
         speed_up = min(max(math.sqrt(self.retraining / (steps * size)), 1), MOST_SPEED_UP)
