@@ -102,7 +102,7 @@ class _Trials:
         """Of the class, or without one of the images."""
         table, seeds = "class" if name else "images", self._run.seeds
         # Its worst class shows how far two full trainings differ by chance.
-        original = self._run.kept(f"{name}-original", lambda: self._scores(self._original, name))
+        original = self._run.kept(f"{name or table}-original", lambda: self._scores(self._original, name))
         rows = self._table[self._table["split"] == "train"]
         if self._run.profile == "small" and len(rows) > MOST_RETRAINED:
             stays = rows["label"] != name if name else rows["request"] != "erase"
@@ -156,7 +156,7 @@ class _Trials:
             kept = {key: result.record[key] for key in ("exact", "goal_met", "accuracy_change", "options", "search")}
             return self._scores(result.model, name) | kept | {"seconds": seconds}
 
-        return self._run.kept(f"{name}-{row}-{seed}", measure)
+        return self._run.kept(f"{name or 'images'}-{row}-{seed}", measure)
 
     def _timms(self, power: int) -> Measured:
         return self._run.kept(f"timm-{power}", lambda: self._from_base(RATE_STEP**power))
