@@ -105,7 +105,7 @@ def train_like(
         described = asdict(recipe) | {"without": filters, "removable": True}
         described |= {"backbone": backbone_hash(model), "backbone_seed": seed}
         plan = Plan(origin, backbone_seed=seed)
-        return Trained(model, described, plan, val_accuracy=_accuracy(model, val), ledger=ledger)
+        return Trained(model, described, plan, val_accuracy=accuracy_on(model, val), ledger=ledger)
     learner = Learner(model, train, seed, session.checkpoints)
     recipe = recipe.settled(model, train)
     *head, training = recipe.stages(
@@ -114,13 +114,13 @@ def train_like(
     frozen = None
     for stage in head:
         learner.run(stage)
-        frozen = (_accuracy(model, val), model.snapshot()) if model.head and len(val) else None
+        frozen = (accuracy_on(model, val), model.snapshot()) if model.head and len(val) else None
     try:
         learner.run(training, val=None if curves_by is None else val, columns=curves_by or ())
         missed = _worse_than_guessing(learner.curves, model.class_count)
     except Diverged:
         missed = ["Training diverged, so the last finite epoch's weights were kept. Lower --lr."]
-    accuracy = _accuracy(model, val)
+    accuracy = accuracy_on(model, val)
     if frozen and frozen[0] is not None and accuracy is not None and frozen[0] > accuracy:
         session.notes.add(
             KEPT_FROZEN,
@@ -153,7 +153,7 @@ def starting_model(bound: BoundModel, base: Classifier | None, seed: int) -> Cla
         return untrained(bound.model)
 
 
-def _accuracy(model: Classifier, val: Images) -> float | None:
+def accuracy_on(model: Classifier, val: Images) -> float | None:
     return 100 * val.task.correct(Network(model).predict(val), val.truth).double().mean().item() if len(val) else None
 
 

@@ -19,11 +19,11 @@ import torch.nn.functional as F
 from timm.data.readers.reader import Reader
 from torch import nn
 
+from unshortcut.api.recipes import accuracy_on
 from unshortcut.api.session import BoundModel
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.pictures import file_content
 from unshortcut.datasets.workers import worker_count
-from unshortcut.engine.network import Network
 from unshortcut.engine.recipe import Recipe
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import has_bfloat16
@@ -63,7 +63,8 @@ def train_as_timm(bound: BoundModel, start: Classifier, recipe: Recipe) -> tuple
             optimizer.step()
             scheduler.step_update(step)
         module.eval()
-        accuracy = 100 * (Network(start).predict(val).argmax(1) == val.labels).double().mean().item()
+        accuracy = accuracy_on(start, val)
+        assert accuracy is not None
         if accuracy > best[1]:
             best = copy.deepcopy(module), accuracy
     return best

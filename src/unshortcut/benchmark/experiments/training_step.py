@@ -4,7 +4,6 @@ from dataclasses import replace
 from statistics import median
 
 import timm
-import timm.data
 import timm.optim
 import torch
 import torch.nn.functional as F
@@ -47,8 +46,8 @@ def _ours(listing: Listing, arch: str, size: int, steps: int, device: torch.devi
 def _timms(listing: Listing, arch: str, size: int, device: torch.device) -> Clock:
     model = timm.create_model(arch, num_classes=len(listing.label_names())).to(device).train()
     optimizer = timm.optim.create_optimizer_v2(model, "adamw", RATE)
-    labels = listing.table["label"].factorize()[0].tolist()
-    loader = timm_loader(listing, labels, (3, size, size), BATCH_SIZE, device, color_jitter=None)
+    indices = listing.table["label"].factorize()[0].tolist()
+    loader = timm_loader(listing, indices, (3, size, size), BATCH_SIZE, device, color_jitter=None)
     with Clock() as clock:
         for inputs, labels in loader:
             # As with --amp, which is how the script is run on a GPU.
