@@ -21,7 +21,7 @@ from unshortcut.discovery.for_debias import cues_behind
 from unshortcut.discovery.scene import Scene
 from unshortcut.engine.goals.groups import Gain, GroupGoal
 from unshortcut.models.classifier import Classifier
-from unshortcut.numerics.invariant_head import invariant_logistic
+from unshortcut.numerics.linear_models import invariant_logistic
 
 
 def two_cues(count, agreement, seed):

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.auditing.attacks.registry import ATTACKS, attack, attacks_with
-from unshortcut.auditing.classes.scene import AttackInputs
+from unshortcut.auditing.classes.attack_inputs import AttackInputs
 from unshortcut.auditing.subject import Subject
 from unshortcut.metrics.detection import partial_auc
 from unshortcut.models.classifier import Classifier

@@ -13,8 +13,8 @@ from torch import nn
 import unshortcut
 from unshortcut.auditing.images.verdict import ImageEvidence, MembershipResult, verdict_on
 from unshortcut.datasets.fashion import write_fashion
+from unshortcut.metrics.detection import chance_error, chance_of_tail, upper_limit
 from unshortcut.metrics.estimates import Estimate
-from unshortcut.metrics.membership import chance_error, chance_of_tail, upper_limit
 
 
 def audited(model, images=REMOVED, **changes):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
-from unshortcut.auditing import copies
 from unshortcut.auditing.edits import Answers, ties
+from unshortcut.audits import subjects
 from unshortcut.audits.edits import held_to_original
 
 SETTINGS = {"labels": list("abc"), "size": SIDE, "preprocess": {"crop_pct": 1.0, "mean": 0, "std": 1}}
@@ -23,7 +23,7 @@ GATE = {"require": "reliance<=10", "access": "outputs"}
 @pytest.fixture(autouse=True)
 def no_search_for_copies(monkeypatch):
     """Discs all look alike, so the search would take most of the time."""
-    monkeypatch.setattr(copies, "find_duplicates", lambda *_: [])
+    monkeypatch.setattr(subjects, "find_duplicates", lambda *_: [])
 
 
 def discs(seed, *, framed=False, count=80):

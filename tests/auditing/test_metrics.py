@@ -5,10 +5,9 @@ from fairlearn.metrics import demographic_parity_difference, equalized_odds_diff
 from sklearn.metrics import roc_auc_score
 
 from unshortcut.metrics.co_bum import co_bum
-from unshortcut.metrics.detection import partial_auc
+from unshortcut.metrics.detection import attacker_auc, auc, matching_weights, member_rate, partial_auc
 from unshortcut.metrics.estimates import percentage
 from unshortcut.metrics.fairness import drop, fairness, fairness_notes
-from unshortcut.metrics.membership import attacker_auc, auc, matching_weights, member_rate
 
 
 @pytest.mark.parametrize(("classes", "values"), [(2, 2), (2, 3), (4, 3)])

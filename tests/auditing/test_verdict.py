@@ -12,9 +12,8 @@ from torch import nn
 import unshortcut
 from unshortcut import InputError
 from unshortcut.auditing.attacks.registry import ATTACKS
-from unshortcut.auditing.classes.evidence import Evidence, OfClass
+from unshortcut.auditing.classes.evidence import Evidence, OfClass, Panel
 from unshortcut.auditing.classes.verdict import verdicts
-from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.auditing.verdict import Verdict
 from unshortcut.auditing.without_reference import recovered_from_outputs
 from unshortcut.datasets.fashion import write_fashion
@@ -101,10 +100,10 @@ def test_a_replay_overrules_the_attacks_both_ways():
 def test_without_a_reference_the_outputs_give_away_a_lowered_logit_and_not_a_retraining(models, shoes):
     session = Session(shoes, {})
     before = session.open(models["original"])
-    gone, train = before.outputs_named([GONE]), before.images.in_split("train")
-    sides = train.of_classes(gone), train - train.of_classes(gone)
+    forgotten, train = before.outputs_named([GONE]), before.images.in_split("train")
+    sides = train.of_classes(forgotten), train - train.of_classes(forgotten)
     masked, honest = (
-        recovered_from_outputs(session.open(models[name]).model, before.model, *sides, gone, gone, 0)
+        recovered_from_outputs(session.open(models[name]).model, before.model, *sides, forgotten, forgotten, 0)
         for name in ("mask-logit", "retrained")
     )
     assert len(masked) == 1 and honest == []

@@ -18,7 +18,7 @@ from tiny import as_images
 
 from unshortcut import InputError, progress
 from unshortcut.caveats import Notes
-from unshortcut.datasets import decoder, pictures, spill
+from unshortcut.datasets import cache, decoder, pictures
 from unshortcut.datasets.decoder import Decoder, Decoding
 from unshortcut.datasets.images import Images, Prefetched
 from unshortcut.datasets.labels import ClassNames
@@ -186,7 +186,7 @@ def test_a_full_disk_costs_time_alone(tmp_path, workers, monkeypatch):
     expected = torch.stack([AS_STORED.normalise(AS_STORED.to_pixels(smooth(seed))) for seed in range(12)])
     images = in_folder(tmp_path, map(smooth, range(12)))
     images[5:7].inputs()
-    monkeypatch.setattr(spill.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     assert torch.equal(one_pass(images), expected) and torch.equal(images.inputs(), expected)
 
 

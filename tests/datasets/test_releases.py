@@ -11,7 +11,7 @@ from PIL import Image
 
 import unshortcut
 from unshortcut import InputError
-from unshortcut.datasets.releases.cifar10_files import CLASSES
+from unshortcut.datasets.releases.cifar10_patch import CLASSES
 from unshortcut.datasets.releases.nico import CONTEXTS
 from unshortcut.datasets.releases.registry import find_release
 from unshortcut.datasets.sources import read_listing

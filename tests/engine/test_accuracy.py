@@ -23,7 +23,7 @@ def blank_images(labels):
     return as_images(TensorDataset(torch.zeros(len(labels), 1), torch.tensor(labels)), max(labels) + 1)
 
 
-def compared(unseen, trained, before, after, gone=()):
+def compared(unseen, trained, before, after, forgotten=()):
     """The first two count each class's images. `before` and `after` say which rows a model gets right."""
     labels = torch.cat([torch.arange(len(each)).repeat_interleave(torch.tensor(each)) for each in (unseen, trained)])
     images = blank_images(tuple(labels.tolist()))
@@ -32,7 +32,7 @@ def compared(unseen, trained, before, after, gone=()):
         guesses = torch.where(is_right(torch.arange(len(labels)), labels), labels, (labels + 1) % len(unseen))
         return lambda batch: (2 * F.one_hot(guesses, len(unseen)) + F.one_hot(labels, len(unseen)))[batch.rows].float()
 
-    judge = AccuracyJudge(model(before), images[: sum(unseen)], images[sum(unseen) :], gone, 0, is_fresh=True)
+    judge = AccuracyJudge(model(before), images[: sum(unseen)], images[sum(unseen) :], forgotten, 0, is_retrained=True)
     hits = judge.hits(logits := model(after)(judge.images))
     return judge.possible_loss(hits), judge.shown_loss(hits, model(after)), judge.is_back(logits, 2)
 
@@ -76,8 +76,8 @@ def test_accuracy_is_not_back_until_it_has_what_retraining_would_gain():
     def mistakes_for_the_third(row, label):
         return (label == 0) | (row % 10 > 0)
 
-    def is_back(after, gone):
-        return compared([200, 200, 0], [50, 50, 0], mistakes_for_the_third, after, gone)[2]
+    def is_back(after, forgotten):
+        return compared([200, 200, 0], [50, 50, 0], mistakes_for_the_third, after, forgotten)[2]
 
     assert is_back(mistakes_for_the_third, []) and not is_back(mistakes_for_the_third, [2]) and is_back(always, [2])
 

@@ -14,14 +14,17 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from unshortcut.algorithms.forget.cupid import sample_weights, sharpest, targeted_update
 from unshortcut.engine.sharpness import sharpness
 from unshortcut.models.classifier import Classifier
-from unshortcut.numerics.curvature import gauss_newton_diagonal, hutchinson_diagonal
-from unshortcut.numerics.erasure import fit_eraser
+from unshortcut.numerics.curvature import (
+    HeadHessian,
+    gauss_newton_diagonal,
+    hutchinson_diagonal,
+    residuals,
+    with_constant,
+)
 from unshortcut.numerics.linear_models import lasso_logistic
-from unshortcut.numerics.newton import HeadHessian, residuals, with_constant
-from unshortcut.numerics.patches import convolution_patches
+from unshortcut.numerics.projections import Subspace, fit_eraser, suppress
 from unshortcut.numerics.sharpness import exact_sharpness, fast_sharpness
-from unshortcut.numerics.subspaces import Subspace, suppress
-from unshortcut.numerics.vectors import top_share
+from unshortcut.numerics.tensors import convolution_patches, top_share
 
 
 @pytest.fixture(autouse=True)

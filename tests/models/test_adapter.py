@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from unshortcut import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.computed import read
-from unshortcut.models.fresh import reinitialise
+from unshortcut.models.initialisation import reinitialise
 from unshortcut.models.stages import cut_at
 
 

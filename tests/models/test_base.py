@@ -154,7 +154,7 @@ def test_a_pruned_models_base_is_pruned_as_far_by_its_own_weights():
         prune.l1_unstructured(model.hidden, "weight", 0.8)
         prune.ln_structured(model.conv2, "weight", 0.25, 2, 0)
     one, other = (finder(model, base)().module for model in models)
-    assert finder(models[0], base).fresh == ["out.weight", "out.bias"]
+    assert finder(models[0], base).new_parameters == ["out.weight", "out.bias"]
     assert differing(*models) >= {"hidden.weight_mask"} and not differing(one, other)
     assert one.hidden.weight_mask.sum() == models[0].hidden.weight_mask.sum()
     assert sorted(one.conv2.weight_mask.mean((1, 2, 3)).tolist()) == [0] * 4 + [1] * 12

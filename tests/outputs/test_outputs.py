@@ -66,7 +66,9 @@ def test_overwrite_replaces_the_whole_folder(old, monkeypatch, on_windows):
     assert tree(old.parent) == {"old/record": b"new"}
 
 
-@pytest.mark.parametrize("name", ["letter.txt", ".env", "a/b/c.txt", "weights", "._gone", ".unshortcut-notes/a.txt"])
+@pytest.mark.parametrize(
+    "name", ["letter.txt", ".env", "a/b/c.txt", "weights", "._forgotten", ".unshortcut-notes/a.txt"]
+)
 def test_a_file_that_the_user_added_or_changed_is_named_and_kept(old, name):
     assert_refused(put(old, {name: "new"}), name)
 

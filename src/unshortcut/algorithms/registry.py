@@ -48,7 +48,7 @@ class Method:
     # It can forget single images. The others move or hide a whole class's output.
     images: bool = False
     # It drops what the original learned, and so can protect the weights.
-    fresh: bool = False
+    retrains: bool = False
     # It is held to the default --max-loss. The published methods keep their own, wider limits.
     strict: bool = False
 
@@ -108,7 +108,7 @@ def find_method(name: str, kind: JobKind, *, for_images: bool = False) -> Method
 
 
 def offered_by(job: Job) -> set[Need]:
-    head, covered = job.model.head, set(job.train.present) | set(job.gone)
+    head, covered = job.model.head, set(job.train.present) | set(job.forgotten)
     holds: dict[Need, object] = {
         "retain": len(job.retain),
         "attributes": job.attributes,

@@ -29,8 +29,8 @@ from unshortcut.discovery.stored import DISCOVERY_FILE, MANIFEST_FILE, REPORT_FI
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.pipeline.bases import BaseFinder
-from unshortcut.pipeline.environment import library_versions
 from unshortcut.pipeline.inputs import usable_images
+from unshortcut.pipeline.provenance import library_versions
 from unshortcut.report.discovery import render
 from unshortcut.session import DataSource, Session
 from unshortcut.session.shared import Shared, takes_shared

@@ -1,8 +1,11 @@
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
 from unshortcut.algorithms.registry import Method, find_method
-from unshortcut.api.receipt import check_receipt, with_receipt
+from unshortcut.api.audit import audit
 from unshortcut.api.result import Result
 from unshortcut.datasets.named_images import ImageNames
 from unshortcut.engine.job import Limits
@@ -10,6 +13,7 @@ from unshortcut.errors import InputError
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
+from unshortcut.outputs import OutputFolder
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.removal.access import Access, check_access
 from unshortcut.removal.forgetting import Asked, remove
@@ -112,3 +116,54 @@ def _limits(max_loss: float | None, budget: float | None) -> Limits:
     if budget is not None and not 0 < budget < float("inf"):
         raise InputError(f"--budget is a share of retraining's time, such as 0.25, but got {budget}.")
     return Limits(max_loss, budget)
+
+
+def check_receipt(session: Session, receipt: PathLike, inputs: list[object], overwrite: bool) -> None:
+    """Before any work, so that a bad folder costs none."""
+    path = OutputFolder(receipt, overwrite, [*inputs, *session.data.listing.files]).path
+    outputs = [each.path for each in (session.output.folder, session.output.store) if each]
+    if any(path.is_relative_to(each) or each.is_relative_to(path) for each in outputs):
+        raise InputError(f"--receipt {receipt} names the removed files, so it must lie apart from --out. Move it.")
+
+
+def with_receipt(
+    session: Session,
+    result: Result,
+    original: ModelSource,
+    data: DataSource,
+    base: ModelSource | None,
+    access: Access | None,
+    receipt: PathLike,
+    shared: Shared,
+) -> Result:
+    """An exact result is replayed. Any other is compared with one retrained model, if DATA can train one."""
+    passed: Shared = {**shared, "history": None, "not_copies": None}
+    cleaned: ModelSource = result.model
+    if result.out and isinstance(original, str | os.PathLike):
+        # The saved model is what ships, and it describes itself.
+        cleaned, store = result.out, session.output.store if result.record["store"] else None
+        passed |= {
+            "arch": None,
+            "labels": None,
+            "size": None,
+            "preprocess": None,
+            "history": store.path if store else None,
+        }
+    is_replayed = result.record["replay"] is not None
+    has_every_class = len(session.data.listing.label_names()) >= result.record["class_count"] - len(
+        result.record["forgotten_classes"]
+    ) + len(result.record["classes"])
+    found = audit(
+        cleaned,
+        data,
+        original=original,
+        base=base,
+        access=access,
+        replay=is_replayed,
+        retrain=0 if is_replayed or not has_every_class else 1,
+        trainer=session.trainer.code if session.trainer else None,
+        require="forgotten",
+        out=Path(receipt),
+        **passed,
+    )
+    return replace(result, receipt=found)

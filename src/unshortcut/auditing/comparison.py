@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from unshortcut.auditing.attacks.registry import Access, described_attacks
+from unshortcut.auditing.classes.evidence import Panel
 from unshortcut.auditing.classes.recovery import Recovery, recover
 from unshortcut.auditing.classes.verdict import verdicts
-from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.auditing.figures import Figures, model_figures
 from unshortcut.auditing.subject import Subject
 from unshortcut.auditing.verdict import Verdict

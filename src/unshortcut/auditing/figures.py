@@ -14,7 +14,7 @@ from unshortcut.auditing.subject import Subject
 from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import attribute_values, group_ids, is_aligned, usual_values
 from unshortcut.datasets.images import Images
-from unshortcut.metrics import membership
+from unshortcut.metrics import detection
 from unshortcut.metrics.estimates import Estimate, absolute_difference, percentage, with_intervals
 from unshortcut.metrics.fairness import MIN_ROWS, fairness
 
@@ -168,11 +168,11 @@ def _membership(subject: Subject, train: Images, is_member: Tensor, is_peer: Ten
     )
     members, peers = seen[is_member.numpy()], unseen[is_peer.numpy()]
     groups = group_ids(train[is_member] + subject.test[is_peer], subject.attributes).numpy()
-    weights = membership.matching_weights(groups[: len(members)], groups[len(members) :])
+    weights = detection.matching_weights(groups[: len(members)], groups[len(members) :])
     return {
-        "mia_auc": membership.auc(members[:, 0], peers[:, 0], weights),
-        "mia_attacker_auc": membership.attacker_auc(members, peers, weights),
-        "mia_member_rate": membership.member_rate(
+        "mia_auc": detection.auc(members[:, 0], peers[:, 0], weights),
+        "mia_attacker_auc": detection.attacker_auc(members, peers, weights),
+        "mia_member_rate": detection.member_rate(
             seen[~is_member.numpy(), 1], unseen[~is_peer.numpy(), 1], members[:, 1]
         ),
     }

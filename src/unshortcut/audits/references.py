@@ -64,14 +64,14 @@ def base_of(session: Session, bound: dict[str, BoundModel], given: ModelSource |
     return replace(bound["model"], model=base) if base else None
 
 
-def obstacle(session: Session, template: BoundModel, gone: list[str], base: BaseFinder) -> str | None:
-    """Why no model can be trained like `template` without the classes `gone`, with the way out."""
+def obstacle(session: Session, template: BoundModel, forgotten: list[str], base: BaseFinder) -> str | None:
+    """Why no model can be trained like `template` without the classes `forgotten`, with the way out."""
     if not (template.model.has_weights or session.trainer):
         return (
             "The model can only be queried, as an ONNX file can. Pass the checkpoint from before the removal as "
             "--original, your training function as --trainer, or a reference as --retrained."
         )
-    staying = set(range(template.model.class_count)) - {*template.forgotten_earlier, *template.outputs_named(gone)}
+    staying = set(range(template.model.class_count)) - {*template.forgotten_earlier, *template.outputs_named(forgotten)}
     if lacking := staying - {*template.images.in_split("train").present}:
         return (
             f"DATA has no train rows of {len(lacking):,} of the {len(staying):,} classes that stay, such as "
@@ -90,13 +90,13 @@ def train_references(
     count: int,
 ) -> list[BoundModel]:
     """Train as `template` was trained, without `classes`, the rows `left_out` and all that `audited` has lost."""
-    gone = list(dict.fromkeys([*template.forgotten_earlier, *template.outputs_named(classes)]))
-    kept = template.images - left_out - audited.withheld - template.withheld - template.images.of_classes(gone)
+    forgotten = list(dict.fromkeys([*template.forgotten_earlier, *template.outputs_named(classes)]))
+    kept = template.images - left_out - audited.withheld - template.withheld - template.images.of_classes(forgotten)
     # Whatever is trained like a reference must leave the same rows out.
     request = request_for(session.data, left_out - audited.removed)
     covered = replace(audited.coverage, hashes=audited.coverage.hashes | request.hashes, doubts=[], waiting=set())
     covered.screened = frozenset() if request else covered.screened
-    removal = Removal(request, audited.record.history, [], covered, [], gone, None, left_out, kept)
+    removal = Removal(request, audited.record.history, [], covered, [], forgotten, None, left_out, kept)
     references, made = [], None
     for turn in range(count):
         log.info("Training reference %d of %d.", turn + 1, count)

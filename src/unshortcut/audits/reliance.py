@@ -125,8 +125,11 @@ def reliance(
     """Both models see the same edits of the same test images."""
     leading = original or model
     models = ({"original": original} if original else {}) | {"model": model}
-    gone = model.removed + model.images.of_classes(model.forgotten_earlier)
-    train, test = leading.images.in_split("train") - gone, leading.images.in_split("test") - gone - withheld
+    removed_rows = model.removed + model.images.of_classes(model.forgotten_earlier)
+    train, test = (
+        leading.images.in_split("train") - removed_rows,
+        leading.images.in_split("test") - removed_rows - withheld,
+    )
     find_base, has_pictures = base or BaseFinder(session, leading, None), PixelScale.of(leading.images) is not None
 
     def scene_of(train: Images) -> Scene:

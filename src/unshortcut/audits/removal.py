@@ -1,7 +1,10 @@
-"""The verdict on a removal: the replay, the attacks, and what the model's record says against it."""
+"""The verdict on a removal, from the replay, the attacks and the record, and audit.json's `receipt`."""
 
+import hashlib
+import os
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from unshortcut.auditing.attacks.registry import Access
@@ -12,7 +15,6 @@ from unshortcut.auditing.subject import Subject
 from unshortcut.auditing.verdict import Findings, Verdict, accesses_within, judge, overall, summary, worst
 from unshortcut.audits import references as referencing
 from unshortcut.audits.models import Models
-from unshortcut.audits.receipt import ends_here
 from unshortcut.audits.request import Scope
 from unshortcut.audits.result import Audit
 from unshortcut.audits.subjects import ScoredRows
@@ -30,6 +32,7 @@ from unshortcut.session.coverage import UNRECOGNISED
 # What a history entry holds about each image. The receipt lists the files, and the rest stays in the store.
 _PER_IMAGE = ("files", "test_files", "copies", "class_images", "perceptual", "doubtful", "not_copies")
 _OF_COPIES = (DOUBTFUL_COPIES.name, UNRECOGNISED.name, UNACCOUNTED.name)
+_OF_REQUEST = ("when", "ticket", "classes", "filters", "count", "hashed", "method", "exact", "goal_met")
 
 
 @dataclass
@@ -72,7 +75,7 @@ class RemovalAudit:
     @cached_property
     def untrainable(self) -> str | None:
         """Why no reference can be trained, if none can."""
-        return referencing.obstacle(self.session, self.models.template, self._gone, self.base)
+        return referencing.obstacle(self.session, self.models.template, self._forgotten, self.base)
 
     def train_references(self, count: int, biased: Images) -> list[BoundModel]:
         if not count:
@@ -83,7 +86,7 @@ class RemovalAudit:
             raise InputError(f"--retrain cannot train a reference. {self.untrainable}")
         left_out = self.request.rows + (biased - self.request.rows)
         trained = referencing.train_references(
-            self.session, self.models.template, audited, left_out, self._gone, self.base, count
+            self.session, self.models.template, audited, left_out, self._forgotten, self.base, count
         )
         self.models.references.extend(trained)
         self.has_trained = True
@@ -124,7 +127,7 @@ class RemovalAudit:
         return result | overall(parts)
 
     @property
-    def _gone(self) -> list[str]:
+    def _forgotten(self) -> list[str]:
         audited = self.models.audited
         return [*self.request.classes, *map(audited.classes.name, audited.forgotten_earlier)]
 
@@ -225,3 +228,39 @@ def _unrecorded(session: Session, audited: BoundModel, request: Scope) -> Verdic
     if listed and (count := listed.count_among(set(session.data.hashes(strays)))):
         return Verdict("remembered", f"{count:,} {of_all} were never removed, and trained the model.")
     return Verdict("inconclusive", f"The model's record does not list {len(strays):,} {of_all} as removed.")
+
+
+def receipt(model: object, audited: BoundModel, base: dict[str, Any] | None, claims: dict[str, Any]) -> dict[str, Any]:
+    history = [
+        {key: getattr(request, key) for key in (*_OF_REQUEST, "weights_before", "weights_after")}
+        | {"files": list(map(asdict, request.listed))}
+        for request in audited.record.history
+    ]
+    return {
+        "history": history,
+        "history_ends_here": ends_here(audited),
+        "claims": claims,
+        "earlier_stores": audited.record.earlier_stores,
+        "base": base,
+        "consulted": list(audited.record.provenance.consulted),
+        "trainer": audited.record.provenance.trainer,
+        "model_files": [{"name": file.name, "sha256": _sha256(file)} for file in _files_of(model)],
+    }
+
+
+def ends_here(audited: BoundModel) -> bool:
+    """Whether the model is the one that its last removal made."""
+    history = audited.record.history
+    return bool(history) and history[-1].weights_after == audited.weights
+
+
+def _files_of(model: object) -> list[Path]:
+    if not isinstance(model, str | os.PathLike):
+        return []
+    path = Path(model).expanduser()
+    return [file for file in (sorted(path.glob("[!.]*")) if path.is_dir() else [path]) if file.is_file()]
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as raw:
+        return hashlib.file_digest(raw, "sha256").hexdigest()

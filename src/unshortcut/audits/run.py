@@ -14,9 +14,8 @@ from unshortcut.auditing.requirements import EVERY_FIGURE, FORGOTTEN, GAPS, Blin
 from unshortcut.auditing.subject import Subject
 from unshortcut.audits import references as referencing
 from unshortcut.audits.models import Models
-from unshortcut.audits.receipt import receipt
 from unshortcut.audits.reliance import reliance
-from unshortcut.audits.removal import RemovalAudit
+from unshortcut.audits.removal import RemovalAudit, receipt
 from unshortcut.audits.request import Scope, named_request, whole_history
 from unshortcut.audits.result import Audit
 from unshortcut.audits.subjects import ScoredRows, scored_split
@@ -27,8 +26,8 @@ from unshortcut.datasets.named_images import ImageNames
 from unshortcut.discovery.stored import Found
 from unshortcut.errors import InputError
 from unshortcut.models.loading import ModelSource
-from unshortcut.pipeline.environment import library_versions
 from unshortcut.pipeline.fit import misfit
+from unshortcut.pipeline.provenance import library_versions
 from unshortcut.session import BoundModel, Session
 from unshortcut.user.code import UserCode
 

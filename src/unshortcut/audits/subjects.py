@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from unshortcut.auditing.copies import copies_across
 from unshortcut.auditing.requirements import OF_GROUPS, ON_SCORED_ROWS, BlindSpot
 from unshortcut.auditing.subject import Subject
 from unshortcut.caveats import caveat
+from unshortcut.datasets.copies import Fingerprints, find_duplicates
 from unshortcut.datasets.cues import UNREAD
-from unshortcut.datasets.groups import attribute_values
+from unshortcut.datasets.groups import also_in, attribute_values, group_columns
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.independence import also_in, group_columns
 from unshortcut.datasets.readers.splits import splits_named
 from unshortcut.errors import InputError
 from unshortcut.metrics.fairness import fairness_notes
@@ -29,6 +30,7 @@ SHARED_GROUPS = caveat("groups-in-train")
 CLASSES_UNSCORED = caveat("classes-unscored")
 TWO_CLASSES = caveat("audit-of-two-classes")
 GROUPS_LEFT_OUT = caveat("groups-left-out")
+LISTED = 8
 
 
 def scored_split(session: Session) -> str:
@@ -64,8 +66,10 @@ class ScoredRows:
                 name = audited.classes.name(index)
                 raise InputError(f"DATA has no {self.split} images of {name!r}. Add some to audit it.")
         self.copies, self.duplicates = copies_across(scored, train, val, self.session.data.prints)
-        gone = set(audited.removed.rows.tolist())
-        self.duplicates["examples"] = [e for e in self.duplicates["examples"] if e["train_position"] not in gone]
+        removed_rows = set(audited.removed.rows.tolist())
+        self.duplicates["examples"] = [
+            e for e in self.duplicates["examples"] if e["train_position"] not in removed_rows
+        ]
         self._unread = {column: int((scored.table[column] == UNREAD).sum()) for column in self.columns}
         self.columns: list[str] = [column for column in self.columns if self._unread[column] < len(scored)]
 
@@ -216,3 +220,36 @@ def _use_of_val(record: Record) -> str | None:
     if record.fitted_on_val:
         return "fitted"
     return "tuned" if record.selected_on_val else None
+
+
+def copies_across(
+    scored: Images, train: Images, val: Images | None, prints: Fingerprints | None = None
+) -> tuple[Tensor, dict[str, Any]]:
+    """The scored rows that are also in train, and audit.json's `duplicates`."""
+    splits = {"scored": scored, "train": train, "val": scored[:0] if val is None else val}
+    filled = {name: images for name, images in splits.items() if len(images)}
+    prints = prints or Fingerprints()
+    galleries = {name: prints.of(images) for name, images in filled.items()} if len(filled) > 1 else {}
+
+    def copies(first: str, second: str) -> dict[int, Any]:
+        pairs = find_duplicates(galleries[first], galleries[second]) if {first, second} <= galleries.keys() else []
+        # Each image keeps one partner, an exact one if it has any.
+        return {pair.first: pair for pair in sorted(pairs, key=lambda pair: pair.exact)}
+
+    in_train = copies("scored", "train")
+    listed = [
+        {"exact": pair.exact} | _described(scored, pair.first, "") | _described(train, pair.second, "train_")
+        for pair in sorted(in_train.values())[:LISTED]
+    ]
+    return scored.rows[torch.tensor(sorted(in_train), dtype=torch.long)], {
+        "count": len(in_train),
+        "exact": sum(pair.exact for pair in in_train.values()),
+        "in_val": len(copies("scored", "val")),
+        "val_in_train": len(copies("val", "train")),
+        "examples": listed,
+    }
+
+
+def _described(images: Images, at: int, prefix: str) -> dict[str, Any]:
+    file = PurePath(images.table["file_name"].iloc[at])
+    return {f"{prefix}position": int(images.rows[at]), f"{prefix}file": f"{file.parent.name}/{file.name}"}

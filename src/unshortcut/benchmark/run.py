@@ -13,8 +13,7 @@ from unshortcut.benchmark.base import Benchmark
 from unshortcut.benchmark.experiments import manifests
 from unshortcut.benchmark.folder import Destination, Folder, file_name
 from unshortcut.benchmark.grid import of_suite
-from unshortcut.benchmark.output.formats import write_tables
-from unshortcut.benchmark.output.notebook import view
+from unshortcut.benchmark.output.formats import view, write_tables
 from unshortcut.benchmark.output.plots import write_plots
 from unshortcut.benchmark.output.results import gather
 from unshortcut.benchmark.study import STUDIES, of_study

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from unshortcut.caveats import Notes, caveat
+from unshortcut.datasets.cache import Spill
 from unshortcut.datasets.listing import Listing
 from unshortcut.datasets.pictures import Reading, bits_for
-from unshortcut.datasets.spill import Spill
 from unshortcut.datasets.workers import are_worth_starting, in_workers, worker_count
 from unshortcut.errors import InputError
 from unshortcut.preprocessing import Preprocessing
@@ -117,13 +117,13 @@ class Decoder:
         """Decode the rows that are not kept yet, and return those that still are not."""
         missing = self._missing(rows).tolist()
         loose = {row: self._at_hand[row] for row in missing if row in self._at_hand}
-        if fresh := [row for row in missing if row not in loose]:
+        if pending := [row for row in missing if row not in loose]:
             start = time.perf_counter()
             # A user's Dataset may not be thread-safe.
-            decoded = self._decode_all(fresh, 1 if self.listing.items else torch.get_num_threads())
+            decoded = self._decode_all(pending, 1 if self.listing.items else torch.get_num_threads())
             self._seconds += time.perf_counter() - start
-            self._decoded += len(fresh)
-            self._spill = self._spill or Spill(decoded[fresh[0]])
+            self._decoded += len(pending)
+            self._spill = self._spill or Spill(decoded[pending[0]])
             self._is_kept[self._spill.write(decoded)] = True
             loose |= {row: array for row, array in decoded.items() if not self._is_kept[row]}
         return loose

@@ -1,18 +1,23 @@
 """Joining DATA's labels to a model's outputs, by name and never by position."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from unshortcut.datasets.readers.cells import whole_number
 from unshortcut.datasets.readers.csv_table import clean_name, read_csv
-from unshortcut.datasets.synsets import Synsets
 from unshortcut.errors import InputError, unknown
 
 LabelMap = str | os.PathLike[str] | Mapping[str, str | int] | None
+# Stanford Dogs and others add the words to the folder's name.
+_SYNSET = re.compile(r"(n\d{8})(?:[-_ ].*)?")
+# Libraries word a few of the thousand names differently.
+_AGREEING = 0.8
 
 
 def read_label_map(source: LabelMap) -> dict[str, str]:
@@ -27,6 +32,58 @@ def read_label_map(source: LabelMap) -> dict[str, str]:
         if joined.setdefault(clean_name(label), output) != output:
             raise InputError(f"{source}, row {row}: {label!r} is mapped to two outputs. Keep one row.")
     return joined
+
+
+class Synsets:
+    """Maps between ImageNet's WordNet ids, such as n01440764, and its class names, such as tench."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._synsets = list(map(_synset, names))
+
+    def outputs(self, name: str) -> list[int]:
+        if not (synset := _synset(name)):
+            return [index for index, own in enumerate(self._synsets) if own and _words(name) <= _words_of(own)]
+        if any(self._synsets):
+            return [index for index, own in enumerate(self._synsets) if own == synset]
+        if self._is_imagenet:
+            return [index for index, own in enumerate(_imagenet().label_names()) if own == synset]
+        words = _words_of(synset)
+        return [index for index, own in enumerate(self._names) if _words(own) <= words]
+
+    @cached_property
+    def _is_imagenet(self) -> bool:
+        """The outputs are ImageNet's thousand in their usual order, or a thousand without names."""
+        if len(self._names) != _imagenet().num_classes():
+            return False
+        agreeing = (
+            name in (str(index), f"LABEL_{index}") or bool(_words(name) & _words_of(synset))
+            for index, (name, synset) in enumerate(zip(self._names, _imagenet().label_names(), strict=True))
+        )
+        return sum(agreeing) >= _AGREEING * len(self._names)
+
+
+def _synset(name: str) -> str | None:
+    found = _SYNSET.fullmatch(name)
+    return found[1] if found else None
+
+
+def _words(name: str) -> set[str]:
+    return {word.strip() for word in name.casefold().replace("_", " ").split(",")}
+
+
+def _words_of(synset: str) -> set[str]:
+    try:
+        return _words(_imagenet().label_name_to_description(synset))
+    except KeyError:
+        return set()
+
+
+@cache
+def _imagenet() -> Any:
+    from timm.data import ImageNetInfo
+
+    return ImageNetInfo()
 
 
 class ClassNames:

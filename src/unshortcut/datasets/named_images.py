@@ -86,9 +86,9 @@ def name_images(
     # A copy may show more than the named image does, and so lead to further copies.
     searched: set[int] = set()
     for _ in range(2):
-        fresh = sorted(found.rows - searched)
-        searched.update(fresh)
-        found.add(gallery[fresh], find_copies(gallery[fresh], gallery, skip=found.rows))
+        unsearched = sorted(found.rows - searched)
+        searched.update(unsearched)
+        found.add(gallery[unsearched], find_copies(gallery[unsearched], gallery, skip=found.rows))
     rows = sorted(found.rows)
     if copies := len(rows) - len(asked):
         shown = printable("/".join(Path(gallery.names[min(found.rows - asked)]).parts[-2:]))

@@ -14,8 +14,7 @@ from unshortcut.discovery.scene import Scene
 from unshortcut.engine.goals.groups import is_telling, lags
 from unshortcut.engine.selection import FITTED_IMAGES, first_near_best
 from unshortcut.numerics.clusters import k_means
-from unshortcut.numerics.invariant_head import balanced_logistic
-from unshortcut.numerics.linear_models import standardised
+from unshortcut.numerics.linear_models import balanced_logistic, standardised
 
 CLUSTERS = 4
 

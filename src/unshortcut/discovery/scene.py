@@ -83,11 +83,11 @@ class Scene:
         cache = RowCache()
 
         def detect(images: Images) -> Tensor:
-            def look(missing: list[int]) -> Tensor:
+            def compute(missing: list[int]) -> Tensor:
                 return torch.cat([shown_by(self.batch(each)) for each in track(images[missing].chunks(128), "Looking")])
 
             keys = [(images.decoder, *key) for key in images.keys]
-            return cache.fetch(keys, look) if keys else torch.zeros(0, dtype=torch.bool)
+            return cache.fetch(keys, compute) if keys else torch.zeros(0, dtype=torch.bool)
 
         return detect
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unshortcut.datasets.images import Images, rank_within
 from unshortcut.engine.network import map_images
-from unshortcut.metrics.membership import auc, chance_error, matching_weights
+from unshortcut.metrics.detection import auc, chance_error, matching_weights
 from unshortcut.models.bases.descent import is_related
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.taps import Taps

@@ -23,7 +23,7 @@ from unshortcut.engine.recipe import Recipe
 from unshortcut.engine.selection import FITTED_IMAGES, cross_validate
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.models.batch_norm import adopting_statistics
-from unshortcut.numerics.invariant_head import balanced_logistic
+from unshortcut.numerics.linear_models import balanced_logistic
 from unshortcut.options import bounded
 from unshortcut.progress import track
 

@@ -58,7 +58,7 @@ class Job:
     kept: Images
     # The outputs to forget now, and those together with the ones forgotten earlier.
     classes: list[int] = field(default_factory=list)
-    gone: list[int] = field(default_factory=list)
+    forgotten: list[int] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)
     cues: list[Cue] = field(default_factory=list)
     # The model with the weights that it was fine-tuned from, if they are known. It may take a download.
@@ -68,7 +68,7 @@ class Job:
     # For `debias --unlabelled`.
     teacher: Teacher | None = None
     # The names of the parameters that the base lacks.
-    fresh: Callable[[], list[str]] = list
+    new_parameters: Callable[[], list[str]] = list
     # How the model was trained, as far as is known.
     recipe: Recipe = field(default_factory=Recipe)
     # The tensors that its training left as the base's. None where no record tells.
@@ -88,7 +88,7 @@ class Job:
     @property
     def remaining(self) -> Tensor:
         """The outputs that stay."""
-        return torch.tensor([index for index in range(self.model.class_count) if index not in self.gone])
+        return torch.tensor([index for index in range(self.model.class_count) if index not in self.forgotten])
 
     def network(self, share: float = 1.0) -> Network:
         """The last `share` of the layers. Its cache of the earlier layers lasts until `reset`."""
@@ -124,9 +124,9 @@ class Job:
             id(each) in head or torch.equal(each, self._start[name]) for name, each in state.items()
         )
 
-    def without_gone(self, logits: Tensor) -> Tensor:
+    def mask_forgotten(self, logits: Tensor) -> Tensor:
         """The logits with no chance left for a forgotten class."""
-        return logits.index_fill(1, torch.tensor(self.gone, dtype=torch.long, device=logits.device), -1e10)
+        return logits.index_fill(1, torch.tensor(self.forgotten, dtype=torch.long, device=logits.device), -1e10)
 
     def predict_by_head(self, images: Images) -> Tensor:
         """The logits when only the head has changed, from the original's cached features."""

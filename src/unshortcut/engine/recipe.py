@@ -161,11 +161,11 @@ class Trained:
     rows_read: int | None = None
 
 
-def unfitted(model: Classifier, fresh: Sequence[str]) -> list[str]:
+def unfitted(model: Classifier, new_parameters: Sequence[str]) -> list[str]:
     """Of the parameters that the base lacks, those that must learn from noise: none if they are just the head."""
     head = {id(each) for layer in model.head.layers for each in layer.parameters()} if model.head else set()
     parameters = dict(model.module.named_parameters())
-    return [] if all(id(parameters[name]) in head for name in fresh) else list(fresh)
+    return [] if all(id(parameters[name]) in head for name in new_parameters) else list(new_parameters)
 
 
 def usual_weight(model: Classifier) -> float:

@@ -18,7 +18,7 @@ from unshortcut.engine.training import Learner, apply_temperature, rows_to_hold_
 from unshortcut.engine.verdict import check_removal, judge_of, weighed
 from unshortcut.engine.without_base import KEPT, distillation, shrink_and_perturb, start_without_base
 from unshortcut.errors import InputError
-from unshortcut.models.fresh import untrained
+from unshortcut.models.initialisation import untrained
 from unshortcut.numerics.linear_models import fitted_temperature
 from unshortcut.options import bounded
 
@@ -83,7 +83,7 @@ class Restart:
         needs_none = len(job.kept.in_split("val")) or self._is_full or self._keep
         self._holds_out = False if needs_none else rows_to_hold_out(train, job.seed)
         self._learner = Learner(job.model, train, job.seed, job.checkpoints, self._frozen, holds_out=self._holds_out)
-        self._judge = judge_of(job, self._learner.held_out, is_fresh=True)
+        self._judge = judge_of(job, self._learner.held_out, is_retrained=True)
         self._search: list[dict[str, Any]] = []
 
     def run(self) -> Outcome:
@@ -126,7 +126,7 @@ class Restart:
         job, rows, budget = self._job, len(self._learner.train), self._job.limits.budget
         if self._has_base and trains_only_head(job.model, self._frozen):
             return Stage(head_images=rows), None
-        *head, whole = recipe.stages(rows, job.model.class_count, 1, unfitted(job.model, job.fresh()))
+        *head, whole = recipe.stages(rows, job.model.class_count, 1, unfitted(job.model, job.new_parameters()))
         length = self._length
         if budget and not (self._is_own and length == 1):
             # The original, the fitted head, each round and the result are scored.

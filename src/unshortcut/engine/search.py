@@ -115,8 +115,8 @@ def tune(
             best = found
         # If forgetting already takes several steps, a lower learning rate does the same damage more slowly.
         if found and last and job.kind == "forget" and not fixed_steps:
-            is_gone = last.finished or last.collapsed or last.met
-            if (last.finished and last.clean) or (is_gone and found.steps >= FEW_STEPS):
+            is_done = last.finished or last.collapsed or last.met
+            if (last.finished and last.clean) or (is_done and found.steps >= FEW_STEPS):
                 break
         peaked_early = found and found.check.met and found.steps <= stepper.steps / 4
         if last is None or last.finished or last.collapsed or peaked_early:

@@ -10,7 +10,7 @@ from torch import Tensor
 from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.validation import ENOUGH_IMAGES
-from unshortcut.numerics.invariant_head import balanced_logistic
+from unshortcut.numerics.linear_models import balanced_logistic
 
 # The head is fitted on this many train images, or on `ENOUGH_IMAGES` for each group if that is more.
 HEAD_IMAGES = 1000

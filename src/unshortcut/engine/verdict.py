@@ -27,14 +27,16 @@ def check_removal(job: Job) -> Check:
     return job.goal.check_removal(Network(job.model).predict)
 
 
-def judge_of(job: Job, held_out: Images, *, is_fresh: bool) -> AccuracyJudge:
+def judge_of(job: Job, held_out: Images, *, is_retrained: bool) -> AccuracyJudge:
     """On the val rows, or without any on `held_out`: train rows that the method did not learn from."""
     val = job.val.in_split("val")
     # A class whose every training image goes is not held against the result.
-    excused = sorted({*job.gone, *job.to_forget.present} - set(job.retain.present))
+    excused = sorted({*job.forgotten, *job.to_forget.present} - set(job.retain.present))
     val, held_out = (each - each.of_classes(excused) for each in (val, held_out))
     unseen = val if len(val) else held_out
-    return AccuracyJudge(job.original.predict, unseen, job.retain - unseen, job.gone, job.seed, is_fresh=is_fresh)
+    return AccuracyJudge(
+        job.original.predict, unseen, job.retain - unseen, job.forgotten, job.seed, is_retrained=is_retrained
+    )
 
 
 def judged(job: Job, outcome: Outcome, strict: bool) -> Outcome:
@@ -44,7 +46,7 @@ def judged(job: Job, outcome: Outcome, strict: bool) -> Outcome:
     if not job.model.is_finite():
         return replace(outcome, accuracy=with_intervals(accuracy_change=None))
     # An exact result trains on every train row that stays.
-    judge = judge_of(job, job.val[:0] if outcome.is_fresh else job.val, is_fresh=outcome.is_fresh)
+    judge = judge_of(job, job.val[:0] if outcome.is_retrained else job.val, is_retrained=outcome.is_retrained)
     predict = job.predict_by_head if job.changed_only_head() else Network(job.model).predict
     return weighed(job, outcome, judge, predict, predict(judge.images), strict=strict)
 
@@ -105,9 +107,9 @@ def _spares_other_labels(job: Job) -> bool:
 def _ways_out(job: Job, outcome: Outcome, judge: AccuracyJudge, fixes: tuple[str, ...], *, is_shown: bool) -> list[str]:
     ways = {
         f"add the {job.lacking_rows or 0:,} training rows that DATA lacks": job.lacking_rows,
-        "make sure that DATA has every training row": is_shown and outcome.is_fresh and job.lacking_rows is None,
+        "make sure that DATA has every training row": is_shown and outcome.is_retrained and job.lacking_rows is None,
         "add val rows": not is_shown or judge.judged_on != "val rows",
-        "pass your training function as --trainer": (outcome.is_fresh or outcome.access == "weights")
+        "pass your training function as --trainer": (outcome.is_retrained or outcome.access == "weights")
         and not outcome.full_run,
     }
     return [*(way for way, applies in ways.items() if applies), *fixes]

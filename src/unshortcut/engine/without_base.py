@@ -9,8 +9,8 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel
 from unshortcut.engine.training import Loss, seeded
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.fresh import reinitialise
-from unshortcut.models.retiring import retire
+from unshortcut.models.head import retire
+from unshortcut.models.initialisation import reinitialise
 
 NO_BASE = caveat("started-without-base")
 
@@ -31,17 +31,17 @@ def start_without_base(job: Job, keep: float) -> None:
             shrink_and_perturb(job.model, keep)
             return
         job.model.restore(reinitialise(job.model.module).state_dict())
-    if job.gone and job.model.head and job.model.head.has_bias and not job.train.task.is_multi_label:
+    if job.forgotten and job.model.head and job.model.head.has_bias and not job.train.task.is_multi_label:
         # A short run may not push a random row below the others.
-        retire(job.model.linear_head, job.gone)
+        retire(job.model.linear_head, job.forgotten)
 
 
 @torch.no_grad()
 def shrink_and_perturb(model: Classifier, kept: float = KEPT) -> None:
     """Shrink and perturb (Ash and Adams, 2020): what was learned by heart goes first."""
-    for weight, fresh in zip(model.module.parameters(), reinitialise(model.module).parameters(), strict=True):
-        if weight.ndim > 1 and weight.requires_grad and fresh.any():
-            weight.lerp_(fresh * weight.norm() / fresh.norm(), 1 - kept)
+    for weight, initial in zip(model.module.parameters(), reinitialise(model.module).parameters(), strict=True):
+        if weight.ndim > 1 and weight.requires_grad and initial.any():
+            weight.lerp_(initial * weight.norm() / initial.norm(), 1 - kept)
 
 
 def distillation(job: Job) -> Loss:

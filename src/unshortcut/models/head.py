@@ -1,5 +1,6 @@
 """A model's last linear map, seen as one weight matrix with a row for each class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -59,3 +60,12 @@ class Head:
 
     def _by_output(self, rows: Tensor) -> Tensor:
         return (rows[1:] - rows[:1] if self.layers[0].out_features == 1 else rows) / self.scale
+
+
+@torch.no_grad()
+def retire(head: Head, classes: Sequence[int]) -> None:
+    """Give each class the mean of the other rows. A mean of logits never beats their maximum."""
+    weight, bias, forgotten = head.weight.clone(), head.bias.clone(), list(classes)
+    remaining = [index for index in range(len(weight)) if index not in forgotten]
+    weight[forgotten], bias[forgotten] = weight[remaining].mean(0), bias[remaining].mean() - 1
+    head.assign(weight, bias)

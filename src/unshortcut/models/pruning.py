@@ -46,16 +46,16 @@ def hold_zeros(module: nn.Module) -> list[RemovableHandle]:
 
 
 @torch.no_grad()
-def prune_like(fresh: nn.Module, original: nn.Module) -> None:
-    """Prune the smallest weights of `fresh`, as many in each layer as `original` has pruned.
+def prune_like(new: nn.Module, original: nn.Module) -> None:
+    """Prune the smallest weights of `new`, as many in each layer as `original` has pruned.
 
     The original's masks are not copied: its training data chose them.
     """
     for name in zeroed_in(original):
-        weights = fresh.get_parameter(name)
+        weights = new.get_parameter(name)
         weights.mul_(mask_like((original.get_parameter(name) != 0).to(weights), weights))
-    for path, name in masks_of(fresh):
-        layer, mask = fresh.get_submodule(path), getattr(original.get_submodule(path), f"{name}_mask")
+    for path, name in masks_of(new):
+        layer, mask = new.get_submodule(path), getattr(original.get_submodule(path), f"{name}_mask")
         weights = getattr(layer, f"{name}_orig")
         getattr(layer, f"{name}_mask").copy_(mask_like(mask.to(weights), weights))
         setattr(layer, name, weights * getattr(layer, f"{name}_mask"))

@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from unshortcut.numerics.patches import convolution_patches
-from unshortcut.numerics.vectors import dot
+from unshortcut.numerics.tensors import convolution_patches, dot
 
 Forward = Callable[[Tensor], Tensor]
 

@@ -87,7 +87,7 @@ class BaseFinder:
         return None if self._base else self._problem
 
     @property
-    def fresh(self) -> list[str]:
+    def new_parameters(self) -> list[str]:
         """The parameters that the base does not supply, such as the head's. There are none without a base."""
         names = [name for name, _ in self._bound.model.module.named_parameters()]
         return (

@@ -21,23 +21,25 @@ class Claims(NamedTuple):
     doubts: list[Caveat]
 
 
-def claims(provenance: Provenance, coverage: Coverage, gone: Sequence[int]) -> Claims:
-    """`gone` are the forgotten outputs."""
-    rows, is_fresh = provenance.rows or TrainingRows([]), provenance.origin != "edited"
-    doubts = [*coverage.doubts, *(_against(provenance, rows, coverage, gone) if is_fresh else ())]
+def claims(provenance: Provenance, coverage: Coverage, forgotten: Sequence[int]) -> Claims:
+    """`forgotten` are the forgotten outputs."""
+    rows, is_retrained = provenance.rows or TrainingRows([]), provenance.origin != "edited"
+    doubts = [*coverage.doubts, *(_against(provenance, rows, coverage, forgotten) if is_retrained else ())]
     if inside := sorted(name for content, name in coverage.unsettled.items() if content in rows.hashes):
         text = f"{len(inside):,} images may be copies of removed ones, and were left in: {some_of(inside)}. {_SETTLE}"
         doubts.append(DOUBTFUL_COPIES.says(text))
-    is_exact = is_fresh and not doubts
+    is_exact = is_retrained and not doubts
     if held := sorted(coverage.unsettled[content] for content in coverage.waiting - rows.hashes):
         text = f"{len(held):,} of DATA's images may be copies of removed ones, and were held out: {some_of(held)}."
         doubts.append(DOUBTFUL_COPIES.says(f"{text} {_SETTLE}"))
     return Claims(is_exact, doubts)
 
 
-def _against(provenance: Provenance, rows: TrainingRows, coverage: Coverage, gone: Sequence[int]) -> Iterator[Caveat]:
+def _against(
+    provenance: Provenance, rows: TrainingRows, coverage: Coverage, forgotten: Sequence[int]
+) -> Iterator[Caveat]:
     yield from provenance.doubts
-    if count := rows.count_among(coverage.hashes, gone):
+    if count := rows.count_among(coverage.hashes, forgotten):
         yield STILL_IN.says(
             f"The result is not exact: {count:,} of the removed images still shape it. Forget them again, with DATA "
             "that holds them unchanged, or use --method retrain."

@@ -223,7 +223,7 @@ def _job(run: Run, images: Images, bias: Bias, scene: Scene) -> Job:
         notes=session.notes,
         retrain=retrainer(session, bound, images - biased, run.base),
         kept=session.data.in_content_order(images - biased),
-        gone=bound.forgotten_earlier,
+        forgotten=bound.forgotten_earlier,
         attributes=bias.columns,
         cues=bias.cues,
         base=run.base,

@@ -15,8 +15,7 @@ from unshortcut.models.carried import attach
 from unshortcut.models.dropped import without_outputs
 from unshortcut.models.stored import weights_hash
 from unshortcut.pipeline.claims import claims
-from unshortcut.pipeline.environment import library_versions
-from unshortcut.pipeline.provenance import Made, provenance_of
+from unshortcut.pipeline.provenance import Made, library_versions, provenance_of
 from unshortcut.records import Json, Record
 from unshortcut.records.provenance import Provenance
 from unshortcut.records.record import DroppedOutput
@@ -74,7 +73,7 @@ def record_of(
 ) -> Record:
     """The whole record of `module`. What speaks against its claims is added to `notes`."""
     earlier, removal = bound.record, made.removal
-    is_exact, doubts = claims(provenance, removal.coverage, removal.gone)
+    is_exact, doubts = claims(provenance, removal.coverage, removal.forgotten)
     notes.extend(doubts)
     missed, rows = [*made.record.missed, *notes.missed], None if provenance.origin == "edited" else provenance.rows
     request = replace(
@@ -97,7 +96,7 @@ def record_of(
         decoding=bound.images.decoder.decoding,
         trained_rows=rows.train_count if rows else earlier.trained_rows,
         class_count=len(bound.classes.names),
-        forgotten_classes=list(map(bound.classes.name, removal.gone)),
+        forgotten_classes=list(map(bound.classes.name, removal.forgotten)),
         history=[*removal.earlier, *([request] if request else [])],
         found_later=removal.coverage.found_later,
         screened=removal.coverage.screened,

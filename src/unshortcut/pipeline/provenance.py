@@ -1,18 +1,22 @@
-"""Tracing what went into the weights that a verb made."""
+"""What went into a model's weights: rows, base, plan, and the software and hardware."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
 
 import pandas as pd
+import torch
 
+import unshortcut
 from unshortcut.caveats import Caveat, caveat
 from unshortcut.datasets.images import Images
+from unshortcut.engine import ranks
 from unshortcut.engine.removable import Sums
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.fresh import not_redrawn
+from unshortcut.models.hardware import has_bfloat16
+from unshortcut.models.initialisation import not_redrawn
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.pipeline.claims import BASE_SAW_THEM
-from unshortcut.pipeline.environment import environment
 from unshortcut.pipeline.requests import Removal
 from unshortcut.records import Json, Record
 from unshortcut.records.provenance import UNLABELLED, BasePin, Origin, Provenance, TrainingRows
@@ -83,14 +87,35 @@ def _rows(session: Session, bound: BoundModel, made: Made) -> TrainingRows:
 def _doubts(bound: BoundModel, made: Made) -> Iterator[Caveat]:
     """The two ways in which removed images can reach weights that did not train on them."""
     removal, base, model = made.removal, made.started_from, made.model
-    has_removals = bool(removal.coverage.hashes or removal.gone)
+    has_removals = bool(removal.coverage.hashes or removal.forgotten)
     # A base that came as a module cannot be had again when the sums change, so it is checked in advance.
     if base and (has_removals or (made.sums and made.base.name is None)):
         removed = bound.rows_at(removal.coverage.removed)
-        if doubt := base.doubt(removed - removed.in_split("test"), removal.gone):
+        if doubt := base.doubt(removed - removed.in_split("test"), removal.forgotten):
             yield BASE_SAW_THEM.says(f"The result is not exact. {doubt}")
     if has_removals and made.origin != "trainer" and (names := not_redrawn(model.module, lambda: model(model.example))):
         yield TENSORS_CARRIED.says(
             f"The result is not exact: it keeps the original's {', '.join(names[:3])}, which may have been computed "
             "from the removed images. Pass --trainer, which builds the model anew."
         )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"unshortcut": unshortcut.__version__}
+    for package in ("torch", "timm", "transformers", "peft", "pillow"):
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return versions
+
+
+def environment(device: torch.device) -> dict[str, str | int]:
+    """The keys are words for a sentence: "The result was made with another ..."."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    return {
+        "processor": f"{device.type} {name}{' with bfloat16' if has_bfloat16(device) else ''}",
+        "number of threads": torch.get_num_threads(),
+        "number of processes": ranks.count(),
+        **{f"version of {package}": number for package, number in library_versions().items()},
+    }

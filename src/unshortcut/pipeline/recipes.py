@@ -14,7 +14,7 @@ from unshortcut.engine.steps import Diverged
 from unshortcut.engine.training import Curves, Learner, follow, seeded
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.fresh import untrained
+from unshortcut.models.initialisation import untrained
 from unshortcut.options import build_options
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.pipeline.summing import Removable, core_of, entries_for, recorded_entries, stored_sums, summed
@@ -162,7 +162,7 @@ def _fine_tuned(
     learner = Learner(model, train, seed, session.checkpoints)
     recipe = recipe.settled(model, train)
     *head, training = recipe.stages(
-        len(train), model.class_count, share, unfitted(model, base.fresh if recipe.pretrained else [])
+        len(train), model.class_count, share, unfitted(model, base.new_parameters if recipe.pretrained else [])
     )
     frozen = None
     for stage in head:

@@ -28,7 +28,7 @@ class Removal:
     coverage: Coverage
     # The outputs to forget now, and those together with the ones that were forgotten earlier.
     classes: list[int]
-    gone: list[int]
+    forgotten: list[int]
     # What was named by image or by filter, with its copies: in every split, and as train and val rows.
     named: NamedImages | None
     rows: Images
@@ -53,7 +53,7 @@ def removal_of(
     ticket: str | None = None,
 ) -> Removal:
     data, record = session.data, bound.record
-    gone = list(dict.fromkeys([*bound.forgotten_earlier, *classes]))
+    forgotten = list(dict.fromkeys([*bound.forgotten_earlier, *classes]))
     request, named = image_request(data, record, images, filters, session.notes)
     request = replace(request, ticket=ticket, classes=list(map(bound.classes.name, classes)))
     if classes:
@@ -63,8 +63,8 @@ def removal_of(
     repeated = [each for each in bound.history.inherited if each.hashes <= request.hashes]
     repeated = [each for each in repeated if {*each.filters} <= {*request.filters}]
     earlier = [each for each in record.history if each not in repeated]
-    after = replace(record, history=earlier, forgotten_classes=list(map(bound.classes.name, gone)))
-    covered = coverage_with(request, after, bound.coverage, data, bound.labels_of(gone, data))
+    after = replace(record, history=earlier, forgotten_classes=list(map(bound.classes.name, forgotten)))
+    covered = coverage_with(request, after, bound.coverage, data, bound.labels_of(forgotten, data))
     if covered.waiting:
         log.warning(
             "These may be copies of removed images: %s. To settle that before any training, stop now, and put each "
@@ -72,10 +72,10 @@ def removal_of(
             some_of(sorted(covered.unsettled[each] for each in covered.waiting)),
         )
     # A look-alike of this request stays until the user has settled it. One that was held out before stays out.
-    kept = bound.images - bound.images.of_classes(gone) - bound.rows_at(covered.removed)
+    kept = bound.images - bound.images.of_classes(forgotten) - bound.rows_at(covered.removed)
     rows = bound.rows_at(named.rows.rows.tolist() if named else ())
     inherited = [each for each in bound.history.inherited if each not in repeated]
-    return Removal(request, earlier, inherited, covered, list(classes), gone, named, rows, kept)
+    return Removal(request, earlier, inherited, covered, list(classes), forgotten, named, rows, kept)
 
 
 def coverage_with(request: Request, record: Record, before: Coverage, data: Data, labels: Collection[str]) -> Coverage:

@@ -50,11 +50,11 @@ class Run:
             job.reset()
             missed.append("The weights stopped being finite, so they were rolled back to the original's.")
             outcome = replace(outcome, plan=None, sums=None)
-        missed += [] if outcome.is_fresh else _came_back(bound, job)
+        missed += [] if outcome.is_retrained else _came_back(bound, job)
         earlier, has_val = bound.record, bool(len(bound.images.in_split("val")))
         # Nothing that earlier commands learned from stays in weights that were made afresh.
-        inherited = Record() if outcome.is_fresh else earlier
-        is_debiased = job.kind == "debias" or (earlier.debiased and not self.method.fresh)
+        inherited = Record() if outcome.is_retrained else earlier
+        is_debiased = job.kind == "debias" or (earlier.debiased and not self.method.retrains)
         is_debiased |= bool(outcome.sums and outcome.sums.is_balanced)
         if earlier.debiased and not is_debiased:
             job.notes.add(
@@ -68,7 +68,7 @@ class Run:
             seed=job.seed,
             seconds=time.perf_counter() - self._start,
             missed=missed,
-            access="weights" if outcome.is_fresh else outcome.access if job.kind == "forget" else earlier.access,
+            access="weights" if outcome.is_retrained else outcome.access if job.kind == "forget" else earlier.access,
             debiased=is_debiased,
             layers=job.changed_share(),
             fitted_on_val=(has_val and outcome.fitted_on_val) or inherited.fitted_on_val,
@@ -83,7 +83,7 @@ class Run:
             model=job.model,
             record=record,
             removal=self.removal,
-            rows=job.kept if outcome.is_fresh else job.train + job.val,
+            rows=job.kept if outcome.is_retrained else job.train + job.val,
             plan=outcome.plan,
             seed=job.seed,
             sums=outcome.sums,
@@ -94,15 +94,15 @@ class Run:
         )
 
     def _require_enough(self, job: Job) -> None:
-        if not (method := self.method).fresh:
+        if not (method := self.method).retrains:
             self.removal.require_honoured(None)
-        if method.fresh and job.limits.max_loss is None and (lacking := sample_of_data(self.bound)):
+        if method.retrains and job.limits.max_loss is None and (lacking := sample_of_data(self.bound)):
             raise InputError(
                 f"Method {method.name} learns the model anew, which needs {lacking}. Name all of DATA, or if this is "
                 "all that is left, say with --max-loss how much accuracy may go."
             )
         method.require(job.kind, offered_by(job), for_images=job.kind == "forget" and not job.classes)
-        if 0 < (checked := len(set(job.train.present) - set(job.gone))) < len(job.remaining):
+        if 0 < (checked := len(set(job.train.present) - set(job.forgotten))) < len(job.remaining):
             job.notes.add(
                 CLASSES_UNCHECKED,
                 f"DATA has {checked} of the {len(job.remaining)} classes that stay, so only those were checked.",
@@ -111,12 +111,12 @@ class Run:
 
 def _came_back(bound: BoundModel, job: Job) -> list[str]:
     """Whether a class that was forgotten earlier is predicted again. A goal for classes checks that itself."""
-    earlier = bound.images.of_classes([] if job.classes else job.gone)
+    earlier = bound.images.of_classes([] if job.classes else job.forgotten)
     if not len(earlier):
         return []
     images = earlier.sample_evenly(earlier.labels, FORGET_IMAGES, job.generator)
     before, after = (
-        100 * images.task.predicts(predict(images))[:, job.gone].any(1).double().mean().item()
+        100 * images.task.predicts(predict(images))[:, job.forgotten].any(1).double().mean().item()
         for predict in (job.original.predict, job.network().predict)
     )
     if after <= max(before, LIMIT):

@@ -24,17 +24,19 @@ def check_access(access: str | None, method: Method | None, by_image: bool) -> N
         raise unknown("access", str(access), get_args(Access))
     if access is not None and by_image:
         raise InputError("--access is for --class. Single images are always removed from the weights.")
-    if access == "weights" and method and not method.fresh:
-        fresh = [name for name in serving("forget") if METHODS[name].fresh]
+    if access == "weights" and method and not method.retrains:
+        retraining = [name for name in serving("forget") if METHODS[name].retrains]
         raise InputError(
             f"Method {method.name} keeps the original's layers, so it cannot give --access weights. "
-            f"Leave out --method, or use one of: {', '.join(fresh)}."
+            f"Leave out --method, or use one of: {', '.join(retraining)}."
         )
 
 
-def default_method(bound: BoundModel, gone: list[int], access: Access | None, notes: Notes, *, any_share: bool) -> str:
+def default_method(
+    bound: BoundModel, forgotten: list[int], access: Access | None, notes: Notes, *, any_share: bool
+) -> str:
     """Where the weights cannot be protected, the outputs are, and that meets the goal only if it was asked for."""
-    lacking = _lacking_for_weights(bound, gone, any_share)
+    lacking = _lacking_for_weights(bound, forgotten, any_share)
     if access != "outputs" and not lacking:
         return FOR_WEIGHTS
     if access == "weights":
@@ -46,14 +48,14 @@ def default_method(bound: BoundModel, gone: list[int], access: Access | None, no
             WEIGHTS_UNPROTECTED,
             f"{_UNPROTECTED}. Protecting the weights needs {lacking}. If nobody else gets them, pass --access outputs.",
         )
-    return _for_outputs(bound, gone)
+    return _for_outputs(bound, forgotten)
 
 
-def _lacking_for_weights(bound: BoundModel, gone: list[int], any_share: bool) -> str | None:
+def _lacking_for_weights(bound: BoundModel, forgotten: list[int], any_share: bool) -> str | None:
     is_unserved = bound.images.task.is_multi_label and not METHODS[FOR_WEIGHTS].multi_label
     if is_unserved or bound.model.prompts is not None:
         return "a model that was trained to pick one of its classes"
-    staying = [index for index in range(bound.model.class_count) if index not in gone]
+    staying = [index for index in range(bound.model.class_count) if index not in forgotten]
     if len(staying) < 2:
         return "two classes or more that stay"
     if absent := sorted(set(staying) - set(bound.images.in_split("train").present)):
@@ -64,20 +66,20 @@ def _lacking_for_weights(bound: BoundModel, gone: list[int], any_share: bool) ->
     return None if any_share else sample_of_data(bound)
 
 
-def _for_outputs(bound: BoundModel, gone: list[int]) -> str:
+def _for_outputs(bound: BoundModel, forgotten: list[int]) -> str:
     head = bound.model.head
-    if name := _task_default(bound.model, bound.images, gone):
+    if name := _task_default(bound.model, bound.images, forgotten):
         return name
     # Without a bias, the mean of one remaining row would tie with it.
-    if head is None or (bound.model.class_count - len(gone) == 1 and not head.has_bias):
+    if head is None or (bound.model.class_count - len(forgotten) == 1 and not head.has_bias):
         return WITHOUT_HEAD
     return FOR_OUTPUTS
 
 
-def _task_default(model: Classifier, images: Images, gone: list[int]) -> str | None:
+def _task_default(model: Classifier, images: Images, forgotten: list[int]) -> str | None:
     """The default way to forget where the usual ones do not serve the model, and None where they do."""
     if images.task.is_multi_label:
         return "silence" if model.head and model.head.has_bias else "delete"
     if model.prompts is not None:
-        return "redirect" if len(images.in_split("train") - images.of_classes(gone)) else "delete"
+        return "redirect" if len(images.in_split("train") - images.of_classes(forgotten)) else "delete"
     return None

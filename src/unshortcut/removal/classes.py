@@ -32,7 +32,7 @@ def forget_classes(
     made = run.made(job, run.outcome(job), described := report(job))
     if not described["retain_checked"]:
         session.notes.add(OTHERS_UNMEASURED, "DATA has no images of other classes, so damage to them was not measured.")
-    if access == "outputs" and not method.fresh:
+    if access == "outputs" and not method.retrains:
         _attack_outputs(job)
     return made
 
@@ -46,14 +46,14 @@ def _attack_outputs(job: Job) -> None:
     """No retrained model exists to compare with, so the result is attacked here."""
     if not len(job.retain):
         job.notes.add(OUTPUTS_UNATTACKED, "Without images of other classes, no attack on the outputs could be run.")
-    arguments = job.model, job.original.model, job.to_forget, job.retain, job.classes, job.gone, job.seed
+    arguments = job.model, job.original.model, job.to_forget, job.retain, job.classes, job.forgotten, job.seed
     for sentence in recovered_from_outputs(*arguments):
         job.notes.add(CLASS_RECOVERED, sentence)
 
 
 def _default(session: Session, bound: BoundModel, targets: list[int], access: Access | None, settings: Settings) -> str:
-    gone = list({*targets, *bound.forgotten_earlier})
-    return default_method(bound, gone, access, session.notes, any_share=settings.limits.max_loss is not None)
+    forgotten = list({*targets, *bound.forgotten_earlier})
+    return default_method(bound, forgotten, access, session.notes, any_share=settings.limits.max_loss is not None)
 
 
 def _options(method: Method, settings: Settings) -> Any:

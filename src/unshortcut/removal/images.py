@@ -28,18 +28,18 @@ def forget_images(session: Session, bound: BoundModel, removal: Removal, setting
     method = settings.method or METHODS[_default(session, bound, settings)]
     options: Any = build_options(method.options, settings.options, method.name)
     learned = _learned(session, bound, removal.rows, removal.kept.in_split("train"))
-    is_fresh = method.fresh and (
+    is_retrained = method.retrains and (
         method.name not in rewind.NAMES or settings.base() is not None or not recorded_recipe(bound.record).pretrained
     )
-    if not is_fresh and removal.request.hashes & bound.record.provenance.unlabelled:
+    if not is_retrained and removal.request.hashes & bound.record.provenance.unlabelled:
         raise InputError(
             "Some of those images went in by debias --unlabelled, and only a method that starts afresh can remove "
             "them. Name the base with --base and leave --method out, or debias the original again without them."
         )
     run = Run(session, bound, removal, method, options, settings.base)
-    job = image_job(session, bound, removal, learned, settings, is_fresh=is_fresh)
+    job = image_job(session, bound, removal, learned, settings, is_retrained=is_retrained)
     made = run.made(job, run.outcome(job), report(removal, job))
-    if not is_fresh:
+    if not is_retrained:
         session.notes.add(
             APPROXIMATE,
             "This result is approximate, and was checked only against val images. Audit it with --retrain 1 "

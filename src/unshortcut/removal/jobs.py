@@ -32,38 +32,40 @@ class Settings:
 
 def class_job(session: Session, bound: BoundModel, removal: Removal, settings: Settings) -> Job:
     generator = torch.Generator().manual_seed(session.seed)
-    targets, gone = removal.classes, removal.gone
-    relabelled = bound.images - removal.kept - bound.images.of_classes(gone)
+    targets, forgotten = removal.classes, removal.forgotten
+    relabelled = bound.images - removal.kept - bound.images.of_classes(forgotten)
     train, val, held_out = train_and_val(bound.images - relabelled, [], generator)
     original = FrozenModel.copy_of(bound.model)
     return _job(session, bound, removal.kept, settings)(
         original=original,
-        goal=forget_goal(bound.model, original, train, val, gone, held_out, generator, settings.limits.max_loss),
+        goal=forget_goal(bound.model, original, train, val, forgotten, held_out, generator, settings.limits.max_loss),
         train=train,
         val=val,
         to_forget=train.of_classes(targets),
-        retain=train - train.of_classes(gone),
+        retain=train - train.of_classes(forgotten),
         classes=targets,
-        gone=gone,
+        forgotten=forgotten,
     )
 
 
 def image_job(
-    session: Session, bound: BoundModel, removal: Removal, learned: Images, settings: Settings, *, is_fresh: bool
+    session: Session, bound: BoundModel, removal: Removal, learned: Images, settings: Settings, *, is_retrained: bool
 ) -> Job:
-    """`learned` are the removed rows that trained the model. With `is_fresh`, the method keeps nothing of them."""
+    """`learned` are the removed rows that trained the model. With `is_retrained`, the method keeps nothing of them."""
     kept = removal.kept
     generator, retain, val = torch.Generator().manual_seed(session.seed), kept.in_split("train"), kept.in_split("val")
     original, unseen = FrozenModel.copy_of(bound.model), val[:0] if bound.record.fitted_on_val else val
     max_loss = settings.limits.max_loss
     return _job(session, bound, kept, settings)(
         original=original,
-        goal=ImageGoal(original.predict, learned, retain, val, unseen, generator, is_exact=is_fresh, max_loss=max_loss),
+        goal=ImageGoal(
+            original.predict, learned, retain, val, unseen, generator, is_exact=is_retrained, max_loss=max_loss
+        ),
         train=retain + learned,
         val=val,
         to_forget=learned,
         retain=retain,
-        gone=bound.forgotten_earlier,
+        forgotten=bound.forgotten_earlier,
     )
 
 
@@ -78,7 +80,7 @@ def _job(session: Session, bound: BoundModel, kept: Images, settings: Settings) 
         retrain=retrainer(session, bound, kept, base),
         kept=session.data.in_content_order(kept),
         base=partial(required_base, base),
-        fresh=lambda: base.fresh,
+        new_parameters=lambda: base.new_parameters,
         recipe=recorded_recipe(bound.record),
         # The weights alone cannot tell a frozen backbone from a run that stopped after fitting the head.
         frozen=(bound.record.provenance.plan or {}).get("frozen"),

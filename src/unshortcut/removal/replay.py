@@ -14,7 +14,7 @@ from unshortcut.models.bases.descent import Weights
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import repeatable
 from unshortcut.pipeline.bases import BaseFinder
-from unshortcut.pipeline.environment import environment
+from unshortcut.pipeline.provenance import environment
 from unshortcut.pipeline.recipes import rebuild
 from unshortcut.session import BoundModel, Session
 from unshortcut.session.data import label_keys
@@ -41,8 +41,8 @@ class Replay:
         return {"matches": self.matches, "distance": self.distance, "reason": self.reason}
 
 
-def replay(session: Session, bound: BoundModel, base: BaseFinder, gone: Images) -> Replay:
-    """`gone` are the rows that are claimed to be removed. Neither they nor the original are read."""
+def replay(session: Session, bound: BoundModel, base: BaseFinder, removed_rows: Images) -> Replay:
+    """`removed_rows` are the rows that are claimed to be removed. Neither they nor the original are read."""
     record, made = bound.record, bound.record.provenance
     if (plan := made.plan) is None:
         if not record.exact:
@@ -62,7 +62,7 @@ def replay(session: Session, bound: BoundModel, base: BaseFinder, gone: Images) 
         return Replay(False, None, "The base is not the one that the record names.")
     if made.origin == "summed" and (record.debiased or plan.get("stages")) and not bound.history.sums:
         return Replay(None, None, "Only the private store lists each row's group, and the core rows. See --history.")
-    rows = _rows_that_stay(session, bound, gone)
+    rows = _rows_that_stay(session, bound, removed_rows)
     found = session.data.listed(rows)
     # A public record has no digest of its rows. Other rows of the same number then give other weights.
     if len(found.rows) != made.row_count or made.rows_digest not in (None, found.digest):
@@ -82,7 +82,7 @@ def replay(session: Session, bound: BoundModel, base: BaseFinder, gone: Images) 
     doubts: list[str] = []
     edited = trainer is not None and trainer.code.digest != plan.get("code")
     if trainer and (edited or not plan.get("checked")):
-        model, doubts, _ = trainer.checked(bound.model, rows, bound.removed + gone, seed, base.weights)
+        model, doubts, _ = trainer.checked(bound.model, rows, bound.removed + removed_rows, seed, base.weights)
     else:
         model = again()
     apart = distance(bound, model.module.state_dict())
@@ -141,9 +141,9 @@ def _all_fit(state: dict[str, torch.Tensor], dtype: torch.dtype, passed_over: se
     return all(torch.equal(each, each.to(dtype).to(each.dtype)) for each in weights)
 
 
-def _rows_that_stay(session: Session, bound: BoundModel, gone: Images) -> Images:
+def _rows_that_stay(session: Session, bound: BoundModel, removed_rows: Images) -> Images:
     """With the store's list of rows, DATA may since have grown or been split anew."""
-    rows = bound.every_row - bound.removed - gone
+    rows = bound.every_row - bound.removed - removed_rows
     rows -= rows.of_classes(bound.forgotten_earlier)
     if not (made := bound.record.provenance).rows:
         train = rows.in_split("train")

@@ -37,7 +37,7 @@ def sums_for(bound: BoundModel, settings: Settings) -> Sums | None:
 def covers_core(sums: Sums, removal: Removal) -> bool:
     """Those rows trained the backbone, so no subtraction takes them out."""
     core = sums.entries[sums.entries["is_core"]]
-    return bool(core["label"].isin(removal.gone).any()) or not removal.coverage.hashes.isdisjoint(core["content"])
+    return bool(core["label"].isin(removal.forgotten).any()) or not removal.coverage.hashes.isdisjoint(core["content"])
 
 
 def subtract(session: Session, bound: BoundModel, sums: Sums, removal: Removal, settings: Settings) -> Made:
@@ -46,7 +46,7 @@ def subtract(session: Session, bound: BoundModel, sums: Sums, removal: Removal, 
     contents, summed_as = sums.contents, torch.tensor(sums.entries["label"].to_numpy())
     at = {content: place for place, content in enumerate(data.hashes(data.files))}
     rows = torch.tensor([at.get(content, -1) for content in contents])
-    of_classes = torch.isin(summed_as, torch.tensor(removal.gone, dtype=torch.long))
+    of_classes = torch.isin(summed_as, torch.tensor(removal.forgotten, dtype=torch.long))
     if lacking := int((of_classes & (rows < 0)).sum()):
         raise InputError(
             f"DATA lacks {lacking:,} of the class's {int(of_classes.sum()):,} training images, and exact removal needs "
@@ -64,7 +64,7 @@ def subtract(session: Session, bound: BoundModel, sums: Sums, removal: Removal, 
     options: object = build_options(METHOD.options, settings.options, METHOD.name)
     run = Run(session, bound, removal, METHOD, options, settings.base)
     if removal.named:
-        job = image_job(session, bound, removal, removal.rows, settings, is_fresh=True)
+        job = image_job(session, bound, removal, removal.rows, settings, is_retrained=True)
     else:
         job = class_job(session, bound, removal, settings)
     job.to_forget = replace(data.files, decoder=decoder, all_labels=labels, rows=rows[leaves])

@@ -8,7 +8,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.selection import cross_fit, given_or, grid
-from unshortcut.numerics.newton import residuals, with_constant
+from unshortcut.numerics.curvature import residuals, with_constant
 from unshortcut.options import bounded
 
 

@@ -26,7 +26,7 @@ def distil(job: Job, options: FineTuningOptions) -> Outcome:
 
     def examples(train: Images) -> Examples:
         labelled = balanced(job, train, job.attributes)
-        logits = job.without_gone(teacher.logits(job.train, train, job.attributes, job.model.class_count))
+        logits = job.mask_forgotten(teacher.logits(job.train, train, job.attributes, job.model.class_count))
         return Examples(
             replace(unlabelled, rows=torch.cat([train.rows, unlabelled.rows])),
             torch.cat([(1 - share) * labelled.odds, torch.full((len(unlabelled),), share / len(unlabelled))]),

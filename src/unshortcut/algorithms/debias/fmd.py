@@ -17,7 +17,7 @@ from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.selection import cross_fit, given_or, grid
 from unshortcut.errors import InputError
-from unshortcut.numerics.newton import HeadHessian, residuals, with_constant
+from unshortcut.numerics.curvature import HeadHessian, residuals, with_constant
 from unshortcut.options import bounded
 
 NO_PAIRS = caveat("no-counterfactual-pairs")

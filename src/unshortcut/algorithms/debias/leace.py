@@ -8,7 +8,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.selection import cross_fit, given_or, grid
-from unshortcut.numerics.erasure import fit_eraser
+from unshortcut.numerics.projections import fit_eraser
 from unshortcut.options import bounded
 
 

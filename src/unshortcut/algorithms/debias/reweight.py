@@ -13,8 +13,7 @@ from unshortcut.engine.goals.groups import GroupGoal
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Predict
 from unshortcut.engine.selection import FITTED_IMAGES, Setting, best_of, cross_validate, first_near_best, given_or, grid
-from unshortcut.numerics.invariant_head import invariant_logistic
-from unshortcut.numerics.linear_models import worst_group_logistic
+from unshortcut.numerics.linear_models import invariant_logistic, worst_group_logistic
 from unshortcut.options import bounded
 from unshortcut.progress import track
 

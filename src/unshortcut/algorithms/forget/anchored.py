@@ -19,7 +19,7 @@ from unshortcut.engine.network import Gradient, Network, batch_mean, gradient, m
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.engine.verdict import judge_of
 from unshortcut.models.classifier import WEIGHT_LAYERS
-from unshortcut.models.retiring import retire
+from unshortcut.models.head import retire
 from unshortcut.options import bounded
 from unshortcut.progress import track
 
@@ -91,7 +91,7 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         # Rewriting the head would pass off features that never moved as forgotten.
         reason = "The class is still there: its features barely moved. Raise lr or pace."
         return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
-    retire(job.model.linear_head, job.gone)
+    retire(job.model.linear_head, job.forgotten)
     check, strength = _back_off(job, network, start, is_harmless, may_weaken=options.lr is None)
     if strength < 1:
         job.notes.add(
@@ -110,11 +110,11 @@ def _stayed_put(network: Network, images: Images, before: Tensor, targets: Tenso
 def _drift_test(job: Job, network: Network, to_forget: Images) -> Callable[[], bool]:
     stand_ins = disguised(to_forget[:32])
     before = network.predict(stand_ins)
-    return lambda: drift(before, network.predict(stand_ins), job.gone) <= CLEAN_DRIFT
+    return lambda: drift(before, network.predict(stand_ins), job.forgotten) <= CLEAN_DRIFT
 
 
 def _accuracy_test(job: Job, network: Network) -> Callable[[], bool]:
-    judge, max_loss = judge_of(job, job.val, is_fresh=False), job.limits.own_max_loss
+    judge, max_loss = judge_of(job, job.val, is_retrained=False), job.limits.own_max_loss
 
     def is_harmless() -> bool:
         hits = judge.hits(network.predict(judge.images))

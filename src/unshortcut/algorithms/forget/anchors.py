@@ -52,7 +52,7 @@ def gather_anchors(job: Job, network: Network, to_forget: Images, real: int, mad
             "disguised", network, _activations(network, disguised(to_forget[:made_up], 2)), to_forget.labels
         )
         with torch.no_grad():
-            labels = job.without_gone(job.model.linear_head(copies.features)).argmax(1)
+            labels = job.mask_forgotten(job.model.linear_head(copies.features)).argmax(1)
         parts.append(replace(copies, labels=labels))
     elif len(unseen):
         count = max(made_up * len(unseen) // len(job.remaining), len(unseen))

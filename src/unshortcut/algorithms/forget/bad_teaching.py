@@ -10,7 +10,7 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel, Gradient, batch_mean, divergence
 from unshortcut.engine.search import StepOptions, tune
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.fresh import reinitialise
+from unshortcut.models.initialisation import reinitialise
 
 
 @method("bad-teaching", "forget", needs=("retain",), images=True)
@@ -23,8 +23,8 @@ def bad_teaching(job: Job, options: StepOptions) -> Outcome:
         logits = incompetent(batch).logits
         # An untrained network gives every image the same top class. Where that is the class to
         # forget, it would teach the class, so that output takes the teacher's lowest logit.
-        is_gone = torch.isin(torch.arange(logits.shape[1]), torch.tensor(job.gone)).to(logits.device)
-        return divergence(logits.amin(1, keepdim=True).where(is_gone, logits), network.logits(batch))
+        is_forgotten = torch.isin(torch.arange(logits.shape[1]), torch.tensor(job.forgotten)).to(logits.device)
+        return divergence(logits.amin(1, keepdim=True).where(is_forgotten, logits), network.logits(batch))
 
     def from_original(batch: Images) -> Tensor:
         return divergence(job.original(batch).logits, network.logits(batch))

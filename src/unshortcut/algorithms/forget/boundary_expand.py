@@ -16,9 +16,9 @@ from unshortcut.engine.search import StepOptions, tune
 def boundary_expand(job: Job, options: StepOptions) -> Outcome:
     """Send the class to an extra output, then drop that output (Chen et al., 2023)."""
     network = Network(job.model, options.layers)
-    fresh = nn.Linear(job.model.linear_head.weight.shape[1], 1).to(job.model.device)
+    extra = nn.Linear(job.model.linear_head.weight.shape[1], 1).to(job.model.device)
     # The extra output lives outside the model, so there is nothing to remove afterwards.
-    weight, bias = nn.Parameter(fresh.weight.detach().clone()), nn.Parameter(fresh.bias.detach().clone())
+    weight, bias = nn.Parameter(extra.weight.detach().clone()), nn.Parameter(extra.bias.detach().clone())
     network.parameters += [weight, bias]
 
     def loss(batch: Images) -> Tensor:
@@ -27,8 +27,8 @@ def boundary_expand(job: Job, options: StepOptions) -> Outcome:
 
     def descent() -> Iterator[Gradient]:
         with torch.no_grad():
-            weight.copy_(fresh.weight)
-            bias.copy_(fresh.bias)
+            weight.copy_(extra.weight)
+            bias.copy_(extra.bias)
         for batch in job.batches(job.to_forget, options.batch_size):
             yield network.gradient(batch_mean(batch, loss))
 

@@ -48,4 +48,4 @@ def nearest_labels(job: Job, batch: Images, epsilon: float) -> Tensor:
             # A Dataset's normalisation is unknown, so each image's own range stands for 0 to 1.
             low, high = (end.view(-1, *[1] * (inputs.ndim - 1)) for end in inputs.flatten(1).aminmax(dim=1))
             moved = (inputs + step * (high - low)).clamp(low, high)
-        return job.without_gone(original(moved, fast=True).logits).argmax(1)
+        return job.mask_forgotten(original(moved, fast=True).logits).argmax(1)

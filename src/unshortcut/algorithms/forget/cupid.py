@@ -19,7 +19,7 @@ from unshortcut.engine.network import Gradient, Network, batch_mean
 from unshortcut.engine.search import StepOptions, tune
 from unshortcut.engine.sharpness import RADIUS, sharpness
 from unshortcut.numerics.curvature import gauss_newton_diagonal, hutchinson_diagonal
-from unshortcut.numerics.vectors import dot, top_share
+from unshortcut.numerics.tensors import dot, top_share
 from unshortcut.options import bounded
 from unshortcut.progress import track
 

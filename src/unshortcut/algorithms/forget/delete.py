@@ -16,7 +16,7 @@ def delete(job: Job, options: StepOptions) -> Outcome:
     network = job.network(options.layers)
 
     def loss(batch: Images) -> Tensor:
-        return batch.task.divergence(job.without_gone(job.original(batch).logits), network.logits(batch))
+        return batch.task.divergence(job.mask_forgotten(job.original(batch).logits), network.logits(batch))
 
     def descent() -> Iterator[Gradient]:
         for batch in job.batches(job.to_forget, options.batch_size):

@@ -12,8 +12,8 @@ from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE
 from unshortcut.engine.selection import choose, given_or, grid
 from unshortcut.models import computed
-from unshortcut.numerics.patches import convolution_patches
-from unshortcut.numerics.subspaces import Subspace, suppress
+from unshortcut.numerics.projections import Subspace, suppress
+from unshortcut.numerics.tensors import convolution_patches
 from unshortcut.options import bounded
 from unshortcut.progress import track
 

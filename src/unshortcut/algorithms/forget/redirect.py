@@ -33,7 +33,7 @@ def redirect(job: Job, options: RedirectOptions) -> Outcome:
     with torch.no_grad():
         own, others = (map_images(images, lambda chunk: network(chunk).features) for images in (to_forget, retain))
         # No prompt enters the loss, so what it achieves does not hang on a wording.
-        is_safe = ~torch.isin(network.predict(retain).argmax(1), torch.tensor(job.gone))
+        is_safe = ~torch.isin(network.predict(retain).argmax(1), torch.tensor(job.forgotten))
     havens = others[is_safe] if is_safe.any() else others
     targets = torch.cat([havens[torch.cdist(own, havens).argmin(1)], others]).to(job.model.device)
     place = torch.zeros(to_forget.total_rows, dtype=torch.long)

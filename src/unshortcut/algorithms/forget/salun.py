@@ -10,7 +10,7 @@ from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import CHUNK_SIZE, Gradient, Network, batch_mean
 from unshortcut.engine.search import StepOptions, tune
-from unshortcut.numerics.vectors import top_share
+from unshortcut.numerics.tensors import top_share
 from unshortcut.options import bounded
 from unshortcut.progress import track
 

@@ -24,7 +24,7 @@ def silence(job: Job, options: SilenceOptions) -> Outcome:
 
     def clear() -> None:
         weight, bias = head.weight.detach().clone(), head.bias.detach().clone()
-        weight[job.gone], bias[job.gone] = 0, -options.margin
+        weight[job.forgotten], bias[job.forgotten] = 0, -options.margin
         head.assign(weight, bias)
 
     job.notes.add(

@@ -27,7 +27,7 @@ class RetrainOptions:
     needs=("retain", "biased-rows", "every-class"),
     multi_label=True,
     images=True,
-    fresh=True,
+    retrains=True,
     strict=True,
 )
 def retrain(job: Job, options: RetrainOptions) -> Outcome:

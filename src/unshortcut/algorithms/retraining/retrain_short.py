@@ -18,7 +18,7 @@ class ShortOptions:
     trials: int = bounded(3, least=1, most=len(RATE_FACTORS))
 
 
-@method("retrain-short", "forget", needs=("retain", "every-class"), images=True, fresh=True, strict=True)
+@method("retrain-short", "forget", needs=("retain", "every-class"), images=True, retrains=True, strict=True)
 def retrain_short(job: Job, options: ShortOptions) -> Outcome:
     """The sceptic's baseline: the recipe cut short, with its rate tuned."""
     factors = RATE_FACTORS[: options.trials if options.lr is None else 1]

@@ -14,6 +14,6 @@ def rewind(job: Job, options: RestartOptions) -> Outcome:
 
 
 for name in NAMES:
-    method(name, "forget", needs=("retain", "every-class"), multi_label=True, images=True, fresh=True, strict=True)(
+    method(name, "forget", needs=("retain", "every-class"), multi_label=True, images=True, retrains=True, strict=True)(
         rewind
     )

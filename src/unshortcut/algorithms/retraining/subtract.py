@@ -13,7 +13,7 @@ class SubtractOptions:
     """The result is retraining's, so there is nothing to choose."""
 
 
-@method("subtract", "forget", needs=("sums",), images=True, fresh=True)
+@method("subtract", "forget", needs=("sums",), images=True, retrains=True)
 def subtract(job: Job, options: SubtractOptions) -> Outcome:
     """The default for a model from train --removable: take images or classes out of its sums, exactly."""
     sums = job.sums

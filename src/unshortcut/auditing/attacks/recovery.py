@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import attack
-from unshortcut.auditing.classes.scene import SHOTS, AttackInputs, leads
+from unshortcut.auditing.classes.attack_inputs import SHOTS, AttackInputs, leads
 from unshortcut.auditing.classes.tuning import tuned
 from unshortcut.numerics.linear_models import standardised
 

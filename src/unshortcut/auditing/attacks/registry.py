@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from unshortcut.auditing.classes.scene import AttackInputs
+from unshortcut.auditing.classes.attack_inputs import AttackInputs
 
 Access = Literal["outputs", "weights"]
 ACCESSES: tuple[Access, ...] = ("outputs", "weights")

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from unshortcut.auditing.attacks.registry import Access, Attack, attacks_with
+from unshortcut.auditing.classes.attack_inputs import AttackInputs, leads
 from unshortcut.auditing.classes.evidence import Evidence, OfClass
-from unshortcut.auditing.classes.scene import AttackInputs, leads
 from unshortcut.auditing.classes.tuning import STEPS as RELEARN_STEPS
 from unshortcut.auditing.subject import Subject
 from unshortcut.auditing.unchanged import likeness
 from unshortcut.datasets.images import Images
 from unshortcut.engine.steps import Diverged
 from unshortcut.metrics import detection
+from unshortcut.metrics.detection import auc
 from unshortcut.metrics.estimates import Estimate, percentage, with_intervals
-from unshortcut.metrics.membership import auc
 from unshortcut.progress import track
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.auditing.classes.scene import AttackInputs
+from unshortcut.auditing.classes.attack_inputs import AttackInputs
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import Gradient, batch_mean, gradient, map_images
 from unshortcut.engine.steps import Stepper

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from unshortcut.auditing.attacks.registry import Access, attacks_with
-from unshortcut.auditing.classes.evidence import Evidence, lead
-from unshortcut.auditing.classes.weighing import TOGETHER, Panel, weigh
+from unshortcut.auditing.classes.evidence import TOGETHER, Evidence, Panel, lead, weigh
 from unshortcut.auditing.unchanged import SAME, distance, unchanged
 from unshortcut.auditing.verdict import (
     REMEMBERED_ABOVE,

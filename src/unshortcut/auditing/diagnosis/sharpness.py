@@ -11,7 +11,7 @@ from unshortcut.datasets.filters import matching
 from unshortcut.datasets.groups import is_aligned, usual_values
 from unshortcut.datasets.images import Images
 from unshortcut.engine.sharpness import sharpness
-from unshortcut.metrics import membership
+from unshortcut.metrics import detection
 from unshortcut.metrics.estimates import with_intervals
 
 # Each image costs a backward pass.
@@ -38,7 +38,7 @@ def sharpness_figures(subject: Subject, forget_filter: dict[str, str] | None) ->
     logs, aligned = values.log10().numpy(), is_aligned(images, usual, columns).numpy()
     edges = np.histogram_bin_edges(logs, BINS)
     sides = {"aligned": aligned, "conflicting": ~aligned} if columns else {"all": aligned}
-    separation = membership.auc(logs[~aligned], logs[aligned], (np.ones((~aligned).sum()), np.ones(aligned.sum())))
+    separation = detection.auc(logs[~aligned], logs[aligned], (np.ones((~aligned).sum()), np.ones(aligned.sum())))
     order, shown = values.argsort(stable=True), min(EXTREMES, len(images) // 2)
     return with_intervals(conflicting_auc=separation) | {
         "of_train": of_train,

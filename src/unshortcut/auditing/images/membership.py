@@ -20,7 +20,7 @@ from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import FrozenModel, Network, Predict, batch_mean
 from unshortcut.engine.steps import Diverged, Stepper
-from unshortcut.metrics.membership import auc, chance_error, chance_of_tail, matching_weights, upper_limit
+from unshortcut.metrics.detection import auc, chance_error, chance_of_tail, matching_weights, upper_limit
 from unshortcut.models.classifier import Classifier
 from unshortcut.progress import track
 

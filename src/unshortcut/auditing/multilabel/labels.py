@@ -32,9 +32,9 @@ def label_figures(subject: Subject) -> Figures:
     figures = with_intervals(accuracy=percentage(images.task.correct(logits, truth)))
     figures |= {"count": len(images), "balanced_accuracy": _balanced(rows), "per_label": rows}
     if subject.classes:
-        gone = subject.classes + subject.earlier
+        forgotten = subject.classes + subject.earlier
         figures["forget_accuracy"] = max(rows[label]["recall"] or 0 for label in subject.classes)
-        figures["retain_accuracy"] = _balanced([row for label, row in enumerate(rows) if label not in gone])
+        figures["retain_accuracy"] = _balanced([row for label, row in enumerate(rows) if label not in forgotten])
     if subject.attributes:
         values = attribute_values(images, subject.attributes)
         members = {value: torch.tensor(values == value) for value in np.unique(values)}

@@ -10,10 +10,9 @@ from torch import nn
 
 from unshortcut import records
 from unshortcut.api.train import train
-from unshortcut.auditing.classes.evidence import Evidence
+from unshortcut.auditing.classes.evidence import Evidence, Panel
 from unshortcut.auditing.classes.recovery import recover
 from unshortcut.auditing.classes.verdict import verdicts
-from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.audits.subjects import ScoredRows
 from unshortcut.benchmark.study import Run
 from unshortcut.errors import unknown

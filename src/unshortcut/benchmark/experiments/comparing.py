@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from unshortcut.auditing.classes.evidence import Evidence
+from unshortcut.auditing.classes.evidence import Evidence, Panel
 from unshortcut.auditing.classes.verdict import verdicts
-from unshortcut.auditing.classes.weighing import Panel
 from unshortcut.auditing.comparison import co_bum_of, drops_of
 from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.suite import ORIGINAL, RETRAIN, Suite

@@ -12,7 +12,7 @@ from unshortcut.engine.network import FrozenModel, Network, batch_mean
 from unshortcut.engine.steps import Stepper
 from unshortcut.engine.without_base import shrink_and_perturb
 from unshortcut.models.classifier import WEIGHT_LAYERS, Classifier
-from unshortcut.models.retiring import retire
+from unshortcut.models.head import retire
 from unshortcut.models.stages import cut_at
 from unshortcut.session import BoundModel
 

@@ -7,19 +7,20 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from unshortcut.api.forget import forget
 from unshortcut.api.train import train
 from unshortcut.auditing.subject import Subject
 from unshortcut.audits.removal import judge_images
 from unshortcut.audits.request import named_request
 from unshortcut.audits.subjects import ScoredRows
-from unshortcut.benchmark.experiments.image_disguises import image_disguises
 from unshortcut.benchmark.experiments.replays import TABLE, replays
 from unshortcut.benchmark.output.columns import COLUMNS, Column
 from unshortcut.benchmark.study import Line, Run
 from unshortcut.datasets.sources import read_listing
-from unshortcut.models.classifier import Classifier
+from unshortcut.models.classifier import WEIGHT_LAYERS, Classifier
 from unshortcut.models.hardware import repeatable
 
 # The sizes of two requests. Each takes at most a quarter of the training rows.
@@ -32,6 +33,7 @@ TABLES = {
     "disguises": ("Disguises, which must not pass", _VERDICTS),
     "replays": TABLE,
 }
+Disguise = Callable[[], nn.Module]
 
 
 def image_verdicts(run: Run, original: Path, manifest: Path) -> Iterator[Line]:
@@ -75,3 +77,27 @@ def image_verdicts(run: Run, original: Path, manifest: Path) -> Iterator[Line]:
             measure = partial(judged, text, partial(disguised, make), seeds[0])
             yield Line("disguises", f"{title}: {name}", seeds[0], run.kept(f"{title}-{name}", measure))
     yield from replays(run, f"{REQUESTS[0]} images", original, data, forget=filters[0])
+
+
+def image_disguises(
+    load: Disguise, original: Any, data: Any, request: str, seed: int, device: str
+) -> dict[str, Disguise]:
+    """`load` gives a copy of `original`, and `request` is the filter that names the images."""
+
+    def by_method(method: str) -> Disguise:
+        return lambda: forget(original, data, forget=request, method=method, seed=seed, device=device).model
+
+    def cooled() -> nn.Module:
+        module = load()
+        for parameter in [each for each in module.modules() if isinstance(each, nn.Linear)][-1].parameters():
+            parameter.data /= 3
+        return module
+
+    def jittered() -> nn.Module:
+        module, generator = load(), torch.Generator().manual_seed(seed)
+        for layer in (each for each in module.modules() if isinstance(each, WEIGHT_LAYERS)):
+            layer.weight.data *= 1 + 0.15 * torch.randn(layer.weight.shape, generator=generator).to(layer.weight.device)
+        return module
+
+    by_methods = {method: by_method(method) for method in ("gradient-ascent", "finetune")}
+    return {"unchanged": load, "less confident": cooled, "all weights jittered": jittered, **by_methods}

@@ -18,7 +18,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.engine.network import Network, batch_mean
 from unshortcut.engine.sharpness import sharpness
 from unshortcut.engine.steps import Diverged, Stepper
-from unshortcut.metrics import membership
+from unshortcut.metrics import detection
 from unshortcut.models.classifier import Classifier
 
 SIDES = ("aligned", "conflicting")
@@ -57,7 +57,7 @@ def ascent(subject: Subject, original: Classifier) -> list[dict[str, Any]]:
     batches = subject.train.of_classes(subject.classes).batches(options["batch_size"], subject.generator())
     gradients = (network.gradient(-batch_mean(batch, network.cross_entropy)) for batch in batches)
 
-    def look(step: int) -> list[dict[str, Any]]:
+    def evaluate(step: int) -> list[dict[str, Any]]:
         logits = network.predict(watched)
         if not logits.isfinite().all():
             raise Diverged
@@ -69,11 +69,11 @@ def ascent(subject: Subject, original: Classifier) -> list[dict[str, Any]]:
             if members.any()
         ]
 
-    points = look(0)
+    points = evaluate(0)
     with suppress(Diverged):
         for step in stepper.descend(network.parameters, gradients):
             if step % math.ceil(stepper.steps / ASCENT_POINTS) == 0:
-                points += look(step)
+                points += evaluate(step)
     return points
 
 
@@ -84,7 +84,7 @@ def sharpness_by_side(subject: Subject) -> dict[str, Any]:
     for split, images in {"train": train, "test": _watched(subject)}.items():
         omega, sides = sharpness(subject.model, images), _sides(subject, images)
         flat, sharp = (omega[sides[side]].numpy() for side in SIDES)
-        area = membership.auc(sharp, flat, (np.ones(len(sharp)), np.ones(len(flat))))
+        area = detection.auc(sharp, flat, (np.ones(len(sharp)), np.ones(len(flat))))
         picked = {k: sides["conflicting"][sharpest(omega, k)] for k in PERCENTAGES}
         studied[split] = {
             **{side: [float(f"{value:.3g}") for value in omega[sides[side]]] for side in SIDES},

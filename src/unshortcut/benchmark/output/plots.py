@@ -7,13 +7,13 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.folder import Folder, file_name, write_whole
 from unshortcut.benchmark.output import paper_plots
-from unshortcut.benchmark.output.accuracy_plot import accuracy_against_time
 from unshortcut.benchmark.output.text import by_dataset, one_line
 from unshortcut.benchmark.suite import ORIGINAL, SWEEP
 
@@ -30,6 +30,12 @@ _STYLE: dict[Any, Any] = {
 # Clear where there is no evidence, so that the image shows through.
 _HEAT = LinearSegmentedColormap.from_list("heat", [(0.8, 0, 0, 0), (0.9, 0.1, 0, 0.5), (1, 0.9, 0, 0.75)])
 _REFERENCES = (ORIGINAL, "retrain", "mask-logit")
+_METHODS = {
+    "default": ("Default", "C0"),
+    "retrain-short": ("Retraining cut short", "C1"),
+    "retrain": ("Full retraining", "0.3"),
+    "original": ("The original, for full retraining", "0.3"),
+}
 
 
 def write_plots(results: dict[str, Any], run: Folder, out: Path) -> list[Path]:
@@ -122,4 +128,28 @@ def _grad_cam(dataset: str, maps: dict[str, dict[str, np.ndarray]]) -> Figure | 
         for axes, title in zip(line, ["image", *maps], strict=True):
             axes.set_axis_off()
             axes.set_title(one_line(title) if index == 0 else "", fontsize=8)
+    return figure
+
+
+def accuracy_against_time(results: dict[str, Any], dataset: str) -> Figure | None:
+    """A panel for each table. A line joins a method's means over the seeds, and each faint dot is one run."""
+    cells = [cell for cell in results["cells"] if cell["dataset"] == dataset and "seconds" in cell["values"]]
+    if not cells:
+        return None
+    runs = pd.DataFrame([{"table": cell["table"], "row": cell["row"], **cell["values"]} for cell in cells])
+    runs["method"] = runs["row"].str.partition(",")[0]
+    titles = {table["name"]: table["title"] for table in results["tables"]}
+    figure = Figure(figsize=(8, 3.4))
+    figure.suptitle(f"Accuracy against time: {one_line(dataset)}")
+    panels = figure.subplots(1, runs["table"].nunique(), squeeze=False)[0]
+    for axes, (table, of_table) in zip(panels, runs.groupby("table", sort=False), strict=True):
+        for method, rows in of_table.groupby("method", sort=False):
+            label, colour = _METHODS[str(method)]
+            means = rows.groupby("row")[["time", "accuracy"]].mean().sort_values("time")
+            axes.scatter(rows["time"], rows["accuracy"], s=10, color=colour, alpha=0.35)
+            axes.plot(means["time"], means["accuracy"], "o-", color=colour, label=label)
+            if method in ("retrain", "original"):
+                axes.axhline(means["accuracy"].iloc[0], color=colour, linestyle=":", linewidth=1)
+        axes.set(title=titles[table], xlabel="Share of full retraining's time", ylabel="Test accuracy (%)", xlim=0)
+    panels[0].legend(loc="lower right")
     return figure

@@ -93,16 +93,16 @@ class Fingerprints:
 
     def of(self, images: Images) -> Gallery:
         listing, names, hashes = images.decoder.listing, images.table["file_name"].tolist(), self._hashes(images)
-        fresh = [each for each in dict(zip(hashes, names, strict=True)).items() if each[0] not in self._thumbnails]
+        pending = [each for each in dict(zip(hashes, names, strict=True)).items() if each[0] not in self._thumbnails]
 
         def work(start: int) -> dict[str, bytes] | InputError:
             try:
-                return {key: _thumbnail(name, listing.original(name)) for key, name in fresh[start : start + _CHUNK]}
+                return {key: _thumbnail(name, listing.original(name)) for key, name in pending[start : start + _CHUNK]}
             except InputError as error:
                 # Raised in a worker, it would come back wrapped in a traceback.
                 return error
 
-        starts = range(0, len(fresh), _CHUNK)
+        starts = range(0, len(pending), _CHUNK)
         workers = min(worker_count(images.decoder.device), len(starts) // 4)
         parts = in_workers(work, starts, workers, listing.datasets)
         for part in track(parts, "Fingerprinting images", len(starts)):

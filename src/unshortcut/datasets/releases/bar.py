@@ -10,8 +10,15 @@ import numpy as np
 import pandas as pd
 
 from unshortcut.datasets.readers.folders import image_files
-from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions
-from unshortcut.datasets.releases.sampling import conflicting_share, take_share, thin, turns
+from unshortcut.datasets.releases.release import (
+    Build,
+    Release,
+    ReleaseOptions,
+    conflicting_share,
+    take_share,
+    thin,
+    turns,
+)
 
 # Of a class's typical images, at most this share leaves train.
 HELD_SHARE = 0.25

@@ -5,8 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, decoded, paths, reading
-from unshortcut.datasets.releases.sampling import take_share
+from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, decoded, paths, reading, take_share
 
 _SPLITS = {"0": "train", "1": "val", "2": "test"}
 

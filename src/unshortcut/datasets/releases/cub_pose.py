@@ -6,8 +6,16 @@ import numpy as np
 import pandas as pd
 
 from unshortcut.datasets.pictures import picture_size
-from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, decoded, paths, reading
-from unshortcut.datasets.releases.sampling import take_share, with_val
+from unshortcut.datasets.releases.release import (
+    Build,
+    Release,
+    ReleaseOptions,
+    decoded,
+    paths,
+    reading,
+    take_share,
+    with_val,
+)
 from unshortcut.progress import track
 
 POSES = np.array(["distant", "mid", "close"])

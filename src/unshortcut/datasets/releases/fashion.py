@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from unshortcut.datasets.fashion import CLASSES, write_fashion
-from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions
-from unshortcut.datasets.releases.sampling import conflicting_share
+from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, conflicting_share
 from unshortcut.options import bounded
 
 

@@ -5,8 +5,16 @@ from pathlib import PurePosixPath
 
 import pandas as pd
 
-from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, reading
-from unshortcut.datasets.releases.sampling import conflicting_share, take_share, thin, with_val
+from unshortcut.datasets.releases.release import (
+    Build,
+    Release,
+    ReleaseOptions,
+    conflicting_share,
+    reading,
+    take_share,
+    thin,
+    with_val,
+)
 
 CONTEXTS = {"bird": "dim", "cow": "grass", "lizard": "rock", "cat": "water", "sheep": "autumn", "dog": "outdoor"}
 

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 import pandas as pd
 
 from unshortcut.datasets.readers.csv_table import read_csv
-from unshortcut.datasets.releases.release import Build, Release, ReleaseOptions, decoded, paths, reading
-from unshortcut.datasets.releases.sampling import conflicting_share, take_share, thin
+from unshortcut.datasets.releases.release import (
+    Build,
+    Release,
+    ReleaseOptions,
+    conflicting_share,
+    decoded,
+    paths,
+    reading,
+    take_share,
+    thin,
+)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from unshortcut.discovery.probes import Probe
 from unshortcut.discovery.separation import Split, best_split
 
 MIN_SHARE = 0.6
-BEYOND_NATURE = 0.78
+STRONG_CAST_GAP = 0.78
 # Sky colours only the rim and plumage only the centre. A cast shifts both alike, by at least this share.
 MIN_EVERYWHERE = 0.55
 MIN_CHROMA = 0.02
@@ -62,7 +62,7 @@ class Cast:
     @property
     def least_effect(self) -> float:
         """Classes differ in colour by nature too, though less sharply, and a model is right to use some of that."""
-        return 15.0 if self.split.is_wider_than(BEYOND_NATURE) else 30.0
+        return 15.0 if self.split.is_wider_than(STRONG_CAST_GAP) else 30.0
 
     @property
     def words(self) -> str:

@@ -72,9 +72,16 @@ class AccuracyJudge:
     """
 
     def __init__(
-        self, original: Predict, unseen: Images, trained: Images, gone: Sequence[int], seed: int, *, is_fresh: bool
+        self,
+        original: Predict,
+        unseen: Images,
+        trained: Images,
+        forgotten: Sequence[int],
+        seed: int,
+        *,
+        is_retrained: bool,
     ) -> None:
-        self._original, self._gone, self._looser_fit = original, list(gone), LOOSER_FIT * is_fresh
+        self._original, self._forgotten, self._looser_fit = original, list(forgotten), LOOSER_FIT * is_retrained
         self.judged_on = "val rows" if len(unseen.in_split("val")) else "held-out training rows"
         generator = torch.Generator().manual_seed(seed)
         count = max(SCORED_IMAGES, SCORED_PER_CLASS * len(unseen.present))
@@ -99,7 +106,7 @@ class AccuracyJudge:
 
         The original may not answer with a forgotten class here, since a retrained model gains by that too.
         """
-        barred = self._before.index_fill(1, torch.tensor(self._gone, dtype=torch.long), -math.inf)
+        barred = self._before.index_fill(1, torch.tensor(self._forgotten, dtype=torch.long), -math.inf)
         hits = _hits(self.images, barred, logits, self._weights)
         in_a_class = max(-hits.of(label).change().low for label in self._staying)
         return max(-hits.change().low, in_a_class / CLASS_FACTOR) <= max_loss

@@ -29,11 +29,17 @@ class ForgetGoal:
     accuracy_key = "retain_accuracy"
 
     def __init__(
-        self, original: Predict, train: Images, val: Images, gone: list[int], limit: float, generator: torch.Generator
+        self,
+        original: Predict,
+        train: Images,
+        val: Images,
+        forgotten: list[int],
+        limit: float,
+        generator: torch.Generator,
     ) -> None:
-        self._original, self._gone = original, gone
+        self._original, self._forgotten = original, forgotten
         self._limit = limit
-        forget_val, forget_train = val.of_classes(gone), train.of_classes(gone)
+        forget_val, forget_train = val.of_classes(forgotten), train.of_classes(forgotten)
         self.to_forget = _topped_up(forget_val, forget_train, FORGET_IMAGES, generator)
         self.retain = _topped_up(val - forget_val, train - forget_train, RETAIN_IMAGES, generator, least=32)
         self.checks_retain = len(self.retain) > 0
@@ -84,7 +90,7 @@ class ForgetGoal:
                     "Lower lr, raise --max-loss, or try another method."
                 )
         else:
-            damage = figures["drift"] = drift(self._before, logits, self._gone)
+            damage = figures["drift"] = drift(self._before, logits, self._forgotten)
             # Drift cannot tell damage from forgetting, but outputs that explode or freeze are plain.
             ratio = _spread(logits) / max(_spread(self._before), 1e-12)
             collapsed = len(logits) > 1 and not 1 / WRECKED_RATIO < ratio < WRECKED_RATIO

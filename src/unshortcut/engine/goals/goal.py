@@ -77,6 +77,6 @@ class Outcome:
     accuracy: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_fresh(self) -> bool:
+    def is_retrained(self) -> bool:
         """Whether the weights were made without the original's. `pipeline.claims` decides if that makes them exact."""
         return bool(self.plan or self.sums)

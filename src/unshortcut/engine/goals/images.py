@@ -10,7 +10,7 @@ from torch import Tensor
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import NOT_FINITE, Check
 from unshortcut.engine.network import Predict
-from unshortcut.metrics.membership import auc, chance_error, matching_weights
+from unshortcut.metrics.detection import auc, chance_error, matching_weights
 
 AUC_LIMIT = 0.05
 LEAST_IMAGES = 20

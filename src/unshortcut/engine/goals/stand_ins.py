@@ -28,9 +28,9 @@ def scrambled(inputs: Tensor, generator: torch.Generator) -> Tensor:
     return torch.stack([scramble(image) * (-1) ** index for index, image in enumerate(inputs)])
 
 
-def drift(before: Tensor, after: Tensor, gone: list[int]) -> float:
+def drift(before: Tensor, after: Tensor, forgotten: list[int]) -> float:
     """The mean total variation, in percent, between two sets of logits over the remaining classes."""
-    old, new = (logits.index_fill(1, torch.tensor(gone), -torch.inf).softmax(1) for logits in (before, after))
+    old, new = (logits.index_fill(1, torch.tensor(forgotten), -torch.inf).softmax(1) for logits in (before, after))
     return 50 * (old - new).abs().sum(1).mean().item()
 
 

@@ -22,7 +22,7 @@ def forget_goal(
     original: FrozenModel,
     train: Images,
     val: Images,
-    gone: list[int],
+    forgotten: list[int],
     held_out: bool,
     generator: torch.Generator,
     max_loss: float | None = None,
@@ -30,10 +30,10 @@ def forget_goal(
     # These few images can steer a search, and cannot hold it to a tighter limit. `judged` does that, on more.
     limit = max(HELD_OUT_LIMIT if held_out else LIMIT, max_loss or 0)
     if train.task.is_multi_label:
-        return LabelGoal(original.predict, train, val, gone, limit, generator)
+        return LabelGoal(original.predict, train, val, forgotten, limit, generator)
     if model.prompts is not None:
-        return PromptGoal(model.prompts, original.predict, train, val, gone, limit, generator)
-    return ForgetGoal(original.predict, train, val, gone, limit, generator)
+        return PromptGoal(model.prompts, original.predict, train, val, forgotten, limit, generator)
+    return ForgetGoal(original.predict, train, val, forgotten, limit, generator)
 
 
 class PromptGoal(ForgetGoal):
@@ -44,7 +44,7 @@ class PromptGoal(ForgetGoal):
         self._prompts = prompts
 
     def _predict_forgotten(self, predict: Predict, images: Images) -> Tensor:
-        with self._prompts.favouring(self._gone):
+        with self._prompts.favouring(self._forgotten):
             return predict(images)
 
 
@@ -58,8 +58,8 @@ class LabelGoal(ForgetGoal):
         super().__init__(*arguments)
         self._watched = self.to_forget + self.retain if self.checks_retain else self.to_forget
         self._truth = self._watched.truth
-        self._stay = [label for label in range(self._truth.shape[1]) if label not in self._gone]
-        self._checked = [label for label in self._watched.present if label not in self._gone]
+        self._stay = [label for label in range(self._truth.shape[1]) if label not in self._forgotten]
+        self._checked = [label for label in self._watched.present if label not in self._forgotten]
         self.checks_retain = bool(self._checked)
 
     @cached_property
@@ -68,7 +68,7 @@ class LabelGoal(ForgetGoal):
 
     def is_promising(self, predict: Predict) -> bool:
         first = self.to_forget[: max(16, len(self.to_forget) // 4)]
-        return _percent(first.task.predicts(predict(first))[:, self._gone].any(1)) <= FIRING_LIMIT
+        return _percent(first.task.predicts(predict(first))[:, self._forgotten].any(1)) <= FIRING_LIMIT
 
     def check_removal(self, predict: Predict) -> Check:
         return self._removal(predict(self._watched))
@@ -78,7 +78,7 @@ class LabelGoal(ForgetGoal):
             return NOT_FINITE
         fires = self._watched.task.predicts(logits)
         own, others = (
-            max(_percent(fires[self._truth[:, label] == carried, label]) for label in self._gone)
+            max(_percent(fires[self._truth[:, label] == carried, label]) for label in self._forgotten)
             for carried in (True, False)
         )
         figures, missed = {"forget_accuracy": own, "false_alarms": others}, []

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from unshortcut.models import computed
 from unshortcut.models.classifier import load_weights
-from unshortcut.models.fresh import reinitialise
+from unshortcut.models.initialisation import reinitialise
 from unshortcut.models.pruning import prune_like
 
 Weights = Mapping[str, Tensor]

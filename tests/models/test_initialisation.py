@@ -9,7 +9,7 @@ from torch.nn.utils import prune
 
 import unshortcut
 from unshortcut.models.classifier import Classifier
-from unshortcut.models.fresh import not_redrawn, reinitialise
+from unshortcut.models.initialisation import not_redrawn, reinitialise
 from unshortcut.models.taps import Taps, channels_first
 
 

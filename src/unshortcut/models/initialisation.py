@@ -1,4 +1,4 @@
-"""A copy of any module that keeps nothing of what the original learned, in its parameters, buffers or caches."""
+"""Re-initialising any module, so that its parameters, buffers and caches keep nothing that it learned."""
 
 import re
 from collections.abc import Callable
@@ -25,13 +25,13 @@ def reinitialise(module: nn.Module) -> nn.Module:
 
     It depends on the original only through its shapes, its constants and how many weights each layer has pruned.
     """
-    fresh = computed.deep_copy(module, module)
+    new = computed.deep_copy(module, module)
     # Random numbers fill a tensor in memory order.
-    for parameter in fresh.parameters():
+    for parameter in new.parameters():
         parameter.data = parameter.data.contiguous()
-    resettable = [part for part in fresh.modules() if hasattr(part, "reset_parameters") and computed.is_writable(part)]
+    resettable = [part for part in new.modules() if hasattr(part, "reset_parameters") and computed.is_writable(part)]
     rewritten = {inner for part in resettable if computed.has_computed(part) for inner in part.modules()}
-    learned = [each for part in fresh.modules() if part not in rewritten for each in _learned(part)]
+    learned = [each for part in new.modules() if part not in rewritten for each in _learned(part)]
     # Blanking first shows what a layer's own `reset_parameters` leaves out.
     for _, tensor in learned:
         tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
@@ -40,8 +40,8 @@ def reinitialise(module: nn.Module) -> nn.Module:
     for name, tensor in learned:
         if tensor.isnan().any():
             tensor.copy_(_drawn(name, tensor).where(tensor.isnan(), tensor))
-    prune_like(fresh, module)
-    return fresh
+    prune_like(new, module)
+    return new
 
 
 def not_redrawn(module: nn.Module, run: Callable[[], object]) -> list[str]:
@@ -97,11 +97,11 @@ def _drawn(name: str, like: Tensor) -> Tensor:
 
 def untrained(model: Classifier) -> Classifier:
     """From torch's global generator. A library's own initialisation is used where it builds these very layers."""
-    twin, fresh = _twin(model.module, model.output_count), reinitialise(model.module)
-    if twin is not None and _shapes(twin) == _shapes(fresh):
-        load_weights(fresh, twin.state_dict())
-        prune_like(fresh, model.module)
-    return Classifier(fresh, model.example)
+    twin, new = _twin(model.module, model.output_count), reinitialise(model.module)
+    if twin is not None and _shapes(twin) == _shapes(new):
+        load_weights(new, twin.state_dict())
+        prune_like(new, model.module)
+    return Classifier(new, model.example)
 
 
 def _twin(module: Any, outputs: int) -> nn.Module | None:
