@@ -23,7 +23,7 @@ def blank_images(labels):
     return as_images(TensorDataset(torch.zeros(len(labels), 1), torch.tensor(labels)), max(labels) + 1)
 
 
-def compared(unseen, trained, before, after, forgotten=()):
+def compared(unseen, trained, before, after):
     """The first two count each class's images. `before` and `after` say which rows a model gets right."""
     labels = torch.cat([torch.arange(len(each)).repeat_interleave(torch.tensor(each)) for each in (unseen, trained)])
     images = blank_images(tuple(labels.tolist()))
@@ -32,7 +32,7 @@ def compared(unseen, trained, before, after, forgotten=()):
         guesses = torch.where(is_right(torch.arange(len(labels)), labels), labels, (labels + 1) % len(unseen))
         return lambda batch: (2 * F.one_hot(guesses, len(unseen)) + F.one_hot(labels, len(unseen)))[batch.rows].float()
 
-    judge = AccuracyJudge(model(before), images[: sum(unseen)], images[sum(unseen) :], forgotten, 0, is_retrained=True)
+    judge = AccuracyJudge(model(before), images[: sum(unseen)], images[sum(unseen) :], 0, is_retrained=True)
     hits = judge.hits(logits := model(after)(judge.images))
     return judge.possible_loss(hits), judge.shown_loss(hits, model(after)), judge.is_back(logits, 2)
 
@@ -68,18 +68,22 @@ def test_equal_answers_bound_a_loss_only_on_enough_rows_of_every_class():
         possible, _, is_back = compared(unseen, [100, 100], always, always)
         return possible.points <= 2, is_back
 
-    assert outcome([60, 60]) == (True, True) and outcome([200, 10]) == (True, False)
+    assert outcome([100, 100]) == (True, True) and outcome([60, 60]) == outcome([200, 10]) == (True, False)
     assert outcome([12, 12]) == outcome([200, 0]) == outcome([0, 0]) == (False, False)
 
 
-def test_accuracy_is_not_back_until_it_has_what_retraining_would_gain():
-    def mistakes_for_the_third(row, label):
-        return (label == 0) | (row % 10 > 0)
+def test_accuracy_is_not_back_while_retraining_could_be_ahead_whatever_the_original_scores():
+    def is_back(sizes, before, after):
+        return compared(sizes, [50] * len(sizes), before, after)[2]
 
-    def is_back(after, forgotten):
-        return compared([200, 200, 0], [50, 50, 0], mistakes_for_the_third, after, forgotten)[2]
+    def errs(every, label=None):
+        return lambda row, labels: (row % every > 0) | (labels != (labels if label is None else label))
 
-    assert is_back(mistakes_for_the_third, []) and not is_back(mistakes_for_the_third, [2]) and is_back(always, [2])
+    # A tie with the original, and a lead over it, still leave 4 points to gain.
+    assert not is_back([500, 500], errs(25), errs(25)) and not is_back([500, 500], errs(5), errs(25))
+    assert is_back([500, 500], always, errs(200)) and is_back([500, 500], errs(5), errs(200))
+    # A small class hardly shows in the overall rate.
+    assert not is_back([1800, 200], errs(20, 1), errs(20, 1)) and is_back([1800, 200], always, errs(100, 1))
 
 
 def test_training_rows_show_a_collapse_and_no_looser_fit():

@@ -34,9 +34,7 @@ def judge_of(job: Job, held_out: Images, *, is_retrained: bool) -> AccuracyJudge
     excused = sorted({*job.forgotten, *job.to_forget.present} - set(job.retain.present))
     val, held_out = (each - each.of_classes(excused) for each in (val, held_out))
     unseen = val if len(val) else held_out
-    return AccuracyJudge(
-        job.original.predict, unseen, job.retain - unseen, job.forgotten, job.seed, is_retrained=is_retrained
-    )
+    return AccuracyJudge(job.original.predict, unseen, job.retain - unseen, job.seed, is_retrained=is_retrained)
 
 
 def judged(job: Job, outcome: Outcome, strict: bool) -> Outcome:

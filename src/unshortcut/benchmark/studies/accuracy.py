@@ -29,7 +29,7 @@ DINOV2, RESNET_50 = "vit_small_patch14_dinov2.lvd142m", {"arch": "resnet50.a1_in
 # What `train` is told, by profile. The small one's images are as large as two CPU cores can bear.
 MODELS: dict[str, dict[str, dict[str, Any]]] = {
     "small": {
-        "cifar10": {"arch": "resnet18.tv_in1k", "size": 64, "batch_size": 256},
+        "cifar10": {"arch": "resnet18.tv_in1k", "size": 32},
         "leaves": {"size": 64},
         "styles": {"size": 64},
         "bar": {"size": 96},
@@ -42,6 +42,8 @@ MODELS: dict[str, dict[str, dict[str, Any]]] = {
         "fashion": TINY_RECIPE,
     },
 }
+# The small profile's rows of each class, where DATA is too large for it.
+PER_CLASS = {"cifar10": {"train": 120, "val": 20, "test": 200}}
 # The values of --budget.
 BUDGETS = {"small": (0.25,), "full": (0.05, 0.1, 0.25, 0.5)}
 # Of the train rows: those that are removed, and those that become val rows where DATA has none.
@@ -167,7 +169,9 @@ class _Trials:
 
 
 def _rows(run: Run) -> pd.DataFrame:
-    table = read_listing(run.manifest).table[["file_name", "label", "split"]].copy()
+    is_cut = run.profile == "small" and run.dataset in PER_CLASS
+    manifest = run.first_rows(PER_CLASS[run.dataset]) if is_cut else run.manifest
+    table = read_listing(manifest).table[["file_name", "label", "split"]].copy()
     if not (table["split"] == "val").any():
         place = table.groupby(["label", "split"]).cumcount()
         is_val = (table["split"] == "train") & (place % VAL_EVERY == 0) & (place < VAL_EVERY * MOST_VAL_PER_CLASS)

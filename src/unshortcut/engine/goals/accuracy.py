@@ -1,7 +1,6 @@
 """How much accuracy the classes that stay may have lost, and how much they are shown to have lost."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -47,6 +46,15 @@ class Hits:
         before, after = (100 * float(self.weights @ each / self.weights.sum()) for each in (self.before, self.after))
         return before, after
 
+    @property
+    def error_bound(self) -> float:
+        """The result's error rate in percent, at the upper end of Wilson's interval at the effective sample size."""
+        if not len(self):
+            return 100
+        error, spread = 1 - self.accuracies[1] / 100, Z**2 * float((self.weights / self.weights.sum()).square().sum())
+        half = math.sqrt(spread * (max(error * (1 - error), 0) + spread / 4))
+        return 100 * (error + spread / 2 + half) / (1 + spread)
+
     def change(self, z: float = Z) -> Estimate:
         """In points, with Agresti and Min's interval at the effective sample size."""
         if not len(self):
@@ -71,17 +79,8 @@ class AccuracyJudge:
     Only unseen rows can bound a loss. Training rows can still show one, in a class with too few unseen rows to tell.
     """
 
-    def __init__(
-        self,
-        original: Predict,
-        unseen: Images,
-        trained: Images,
-        forgotten: Sequence[int],
-        seed: int,
-        *,
-        is_retrained: bool,
-    ) -> None:
-        self._original, self._forgotten, self._looser_fit = original, list(forgotten), LOOSER_FIT * is_retrained
+    def __init__(self, original: Predict, unseen: Images, trained: Images, seed: int, *, is_retrained: bool) -> None:
+        self._original, self._looser_fit = original, LOOSER_FIT * is_retrained
         self.judged_on = "val rows" if len(unseen.in_split("val")) else "held-out training rows"
         generator = torch.Generator().manual_seed(seed)
         count = max(SCORED_IMAGES, SCORED_PER_CLASS * len(unseen.present))
@@ -102,14 +101,14 @@ class AccuracyJudge:
         return _hits(self.images, self._before, logits, self._weights)
 
     def is_back(self, logits: Tensor, max_loss: float) -> bool:
-        """Whether the rows bound the loss over all and in every class.
+        """Whether the rows show that no retraining could be ahead by more than this, over all or in any class.
 
-        The original may not answer with a forgotten class here, since a retrained model gains by that too.
+        The original does not bound retraining: that gains from a forgotten class, and two models that tie on rows with
+        the training bias can be far apart on others. Only the result's own error rate bounds what is left to gain.
         """
-        barred = self._before.index_fill(1, torch.tensor(self._forgotten, dtype=torch.long), -math.inf)
-        hits = _hits(self.images, barred, logits, self._weights)
-        in_a_class = max(-hits.of(label).change().low for label in self._staying)
-        return max(-hits.change().low, in_a_class / CLASS_FACTOR) <= max_loss
+        hits = self.hits(logits)
+        in_a_class = max(hits.of(label).error_bound for label in self._staying)
+        return max(hits.error_bound, in_a_class / CLASS_FACTOR) <= max_loss
 
     def possible_loss(self, hits: Hits) -> Loss:
         """The end of the interval. A class with no unseen row may be lost altogether."""
