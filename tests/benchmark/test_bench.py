@@ -194,6 +194,18 @@ def test_a_methods_digest_follows_the_files_that_it_uses(monkeypatch):
     assert [name for name, digest in before.items() if digests.of_method(name) == digest] == ["cupid"]
 
 
+def test_imports_are_followed_in_any_form_and_through_a_cycle(monkeypatch):
+    files = [f"algorithms/forget/{name}.py" for name in ("neggrad", "delete", "ssd")]
+    sources = [
+        b"def late():\n    from unshortcut.algorithms.forget import (\n        delete,\n    )  # METHODS",
+        b"import unshortcut.algorithms.forget.ssd",
+        b"from unshortcut.algorithms.forget.neggrad import neggrad",
+    ]
+    for file, source in zip(files, sources, strict=True):
+        monkeypatch.setitem(digests._SOURCES, file, source)
+    assert digests._used_by(files[0]) == set(files)
+
+
 def test_a_folder_made_otherwise_is_refused_and_left_alone(suite, manifest, copied, tmp_path, cli):
     def refusal(file, data, *flags):
         refused = cli("bench", file, "--out", copied, "--data", f"mine={data}", *flags)

@@ -61,8 +61,11 @@ def test_a_study_is_averaged_over_seeds_and_measured_once(tiny, tmp_path, monkey
         for seed in run.seeds:
             yield study.Line("t", "row", seed, run.kept(f"{seed}", lambda s=seed: measured.append(s) or {"x": 10 * s}))
 
-    toy = study.Study("toy", ["fashion", "other"], {"t": ("T", {"x": Column("X", "higher")})}, 2, ["small"], program)
-    monkeypatch.setitem(study.STUDIES, "toy", toy)
+    monkeypatch.setitem(study.STUDIES, "toy", None)
+    del study.STUDIES["toy"]
+    study.study("toy", datasets=["fashion", "other"], tables={"t": ("T", {"x": Column("X", "higher")})}, seeds=2)(
+        program
+    )
     unshortcut.bench("toy", out=tmp_path / "run", data={"fashion": tiny})
     results = unshortcut.bench("toy", out=tmp_path / "run", data={"fashion": tiny}, seeds=3)
     assert measured == [0, 1, 2] and results["skipped"] == ["other"] and results == unshortcut.read(tmp_path / "run")

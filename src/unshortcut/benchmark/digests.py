@@ -1,9 +1,10 @@
-"""Digests of what a result depends on. A stored cell or model serves again only while they stay the same."""
+"""Digests of what a result depends on. A stored cell or model is reused only while they stay the same."""
 
+import ast
 import hashlib
 import inspect
 import json
-import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,9 @@ _SOURCES = {
     for file in sorted(_PACKAGE.rglob("*.py"))
     if not (name := file.relative_to(_PACKAGE).as_posix()).startswith(_SHOWING)
 }
-_METHOD_FILES = {name for name in _SOURCES if re.fullmatch(r"algorithms/.+/.+", name)}
+_METHOD_FILES = {name for name in _SOURCES if name.startswith("algorithms/") and name.count("/") > 1}
+# A file that imports one of these calls other methods by name, so it depends on them all.
+_LOOKUPS = {"unshortcut.algorithms.registry.find_method", "unshortcut.algorithms.registry.METHODS"}
 
 
 def digest(*parts: Any) -> str:
@@ -59,12 +62,26 @@ def _file_of(module: str) -> str:
 
 
 def _used_by(file: str) -> set[str]:
-    source = _SOURCES[file].decode()
-    # It calls other methods by name, so any of them may matter.
-    if re.search(r"\b(find_method|METHODS)\b", source):
-        return _METHOD_FILES
-    imported = {_file_of(module) for module in re.findall(r"^from (\S+) import", source, re.MULTILINE)}
-    return {file}.union(*map(_used_by, imported & _METHOD_FILES))
+    """The file and the method files that it imports, directly or not."""
+    used, waiting = {file}, [file]
+    while waiting:
+        imported = set(_imports(waiting.pop()))
+        if imported & _LOOKUPS:
+            return _METHOD_FILES
+        new = set(map(_file_of, imported)) & _METHOD_FILES - used
+        used |= new
+        waiting += new
+    return used
+
+
+def _imports(file: str) -> Iterator[str]:
+    """The dotted names of the modules and members that the file imports. ruff refuses relative imports."""
+    for node in ast.walk(ast.parse(_SOURCES[file])):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+            yield from (f"{node.module}.{each.name}" for each in node.names)
 
 
 def _of_files(names: set[str]) -> str:

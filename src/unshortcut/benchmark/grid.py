@@ -1,21 +1,18 @@
-"""A suite as a benchmark: every method on every dataset and seed, each cell run once."""
+"""A suite as a study: every method on every dataset and seed, each cell run once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from unshortcut.benchmark import digests
-from unshortcut.benchmark.base import Benchmark, Line, Progress
-from unshortcut.benchmark.experiments.cells import Cell, cells_of, is_attacked, plan
-from unshortcut.benchmark.experiments.comparing import Content, compared, references_of
+from unshortcut.benchmark.experiments.cells import Cell, Content, cells_of, compared, is_attacked, plan, references_of
 from unshortcut.benchmark.experiments.measure import Experiment, Measured, failure, measure
-from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.output.columns import COLUMNS
-from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
+from unshortcut.benchmark.study import Line, Progress, Run, Study
+from unshortcut.benchmark.suite import ORIGINAL, Suite
 from unshortcut.benchmark.workers import Workers
 from unshortcut.catalogue import value_at
 from unshortcut.progress import log
@@ -24,44 +21,38 @@ from unshortcut.progress import log
 WRITING_SHARE = 0.1
 
 
-def of_suite(suite: Suite, seed: int) -> Benchmark:
+def of_suite(suite: Suite, seed: int) -> Study:
     tables = {table.name: (table.title, {key: COLUMNS[key] for key in table.columns}) for table in suite.tables}
     settings = {key: value for key, value in asdict(suite).items() if key != "folder"}
     # This imports the user's code, so a mistake in it stops the run before any work.
     named = [*(each.method for each in suite.variants.values()), *(each.trainer for each in suite.datasets.values())]
     code = {name: digests.of_method(name, suite.folder) for name in named if name}
-    return Benchmark(
-        suite.name, suite.profile, suite.datasets, tables, settings, seed, partial(_run, suite, seed, code)
-    )
+    program, profiles = partial(_run, suite, seed, code), [suite.profile] if suite.profile else []
+    return Study(suite.name, suite.datasets, tables, program, profiles, is_grid=True, settings=settings)
 
 
-def _run(
-    suite: Suite, seed: int, code: dict[str, str], folder: Folder, sources: dict[str, Path], device: str, pool: Workers
-) -> Iterator[Progress]:
+def _run(suite: Suite, seed: int, code: dict[str, str], runs: Mapping[str, Run], pool: Workers) -> Iterator[Progress]:
     """The results cover every dataset that the folder holds, whichever run added it."""
-    held = [name for name, each in suite.datasets.items() if folder.load_data(each.name)]
-    inputs = {name: _inputs(suite.datasets[name], folder) for name in held}
+    held = list(runs)
     experiments = {
-        cell: Experiment(
-            suite, cell, folder, device, inputs[cell.dataset], cell.seed == seed, is_attacked(suite, cell, seed)
-        )
+        cell: Experiment(suite, cell, runs[cell.dataset], cell.seed == seed, is_attacked(suite, cell, seed))
         for cell in plan(suite, held, seed)
     }
-    keys = {cell: _key(experiment, code) for cell, experiment in experiments.items()}
-    contents = {cell: folder.load(cell.place, key) or {"status": "pending"} for cell, key in keys.items()}
+    settings = {cell: _settings(experiment, code) for cell, experiment in experiments.items()}
+    contents = {
+        cell: runs[cell.dataset].load(cell.place, each) or {"status": "pending"} for cell, each in settings.items()
+    }
     done = {cell: content for cell, content in contents.items() if content["status"] == "done"}
     figures = {cell: compared(suite, cell, done) for cell in done}
-    wanted = [cell for cell, each in experiments.items() if each.dataset.name in sources]
+    wanted = [cell for cell in experiments if runs[cell.dataset].is_selected]
     waiting = [experiments[cell] for cell in wanted if cell not in done]
     if finished := len(wanted) - len(waiting):
         log.info("%d of %d cells are already done.", finished, len(wanted))
     yield _progress(suite, seed, held, contents, figures)
     due = 0.0
     for count, (cell, (content, maps)) in enumerate(_in_order(waiting, pool), finished + 1):
-        folder.store(cell.place, keys[cell], content, maps)
+        contents[cell] = runs[cell.dataset].store(cell.place, content, settings[cell], maps)
         _announce(f"{count}/{len(wanted)} {cell}", content)
-        # Read back, so that a run which was resumed gives the same figures.
-        contents[cell] = folder.load(cell.place, keys[cell]) or content
         if content["status"] == "done":
             done[cell] = contents[cell]
             touched = (each for each in done if each == cell or cell in references_of(suite, each))
@@ -71,21 +62,13 @@ def _run(
             due = start + (time.monotonic() - start) / WRITING_SHARE
 
 
-def _inputs(dataset: Dataset, folder: Folder) -> str:
-    """A digest of what decides a dataset's originals."""
-    files = [digests.of_input(each) for each in (dataset.model, dataset.base)]
-    hints = {key: digests.of_input(value) for key, value in dataset.hints.items()}
-    rows = folder.load_data(dataset.name)
-    return digests.digest(digests.of_package(methods=False), rows, dataset.attributes, dataset.train, files, hints)
-
-
-def _key(experiment: Experiment, code: dict[str, str]) -> str:
-    """A digest of all that decides a cell. The suite's other rows and its tables are no part of it."""
+def _settings(experiment: Experiment, code: dict[str, str]) -> Any:
+    """What decides a cell, beside its run's inputs. The suite's other rows and its tables are no part of it."""
     suite, row, dataset = experiment.suite, experiment.cell.row, experiment.dataset
     variant, trainer = suite.variants.get(row), suite.trainer(experiment.cell.dataset, row)
     method = variant and (asdict(variant), code[variant.method], trainer and (trainer, code[trainer]))
     measured = sorted(suite.figures), experiment.is_attacked and not suite.is_swept(row)
-    return digests.digest(experiment.inputs, dataset.target, dataset.forget, method, measured)
+    return dataset.target, dataset.forget, method, measured
 
 
 def _in_order(experiments: list[Experiment], pool: Workers) -> Iterator[tuple[Cell, Measured]]:
@@ -136,5 +119,4 @@ def _progress(
         ]
         for dataset in datasets
     }
-    skipped = dict.fromkeys(each.name for name, each in suite.datasets.items() if name not in datasets)
-    return Progress(lines, list(map(listed, contents)), list(skipped))
+    return Progress(lines, list(map(listed, contents)))

@@ -1,4 +1,4 @@
-"""The one runner, for suites and studies."""
+"""`bench`: find the study, check its data, run it and write the results."""
 
 import os
 from collections.abc import Mapping
@@ -9,14 +9,13 @@ import torch
 
 from unshortcut import records
 from unshortcut.benchmark import studies, workers  # noqa: F401 (registers the studies)
-from unshortcut.benchmark.base import Benchmark
 from unshortcut.benchmark.experiments import manifests
 from unshortcut.benchmark.folder import Destination, Folder, file_name
 from unshortcut.benchmark.grid import of_suite
 from unshortcut.benchmark.output.formats import view, write_tables
 from unshortcut.benchmark.output.plots import write_plots
 from unshortcut.benchmark.output.results import gather
-from unshortcut.benchmark.study import STUDIES, of_study
+from unshortcut.benchmark.study import STUDIES, Run, Study
 from unshortcut.benchmark.suite_file import find_suite, read_suite
 from unshortcut.errors import InputError, require_extra, unknown
 from unshortcut.models.hardware import choose_device
@@ -72,28 +71,42 @@ def bench(
     _check_arguments(seeds, seed, jobs, ray)
     # A cluster's GPUs need not be on this machine.
     chosen = "cuda" if ray and str(device) == "cuda" else str(choose_device(device))
-    kind, data, wanted, file = torch.device(chosen).type, data or {}, as_names(only), None
-    if study := STUDIES.get(str(suite)):
-        if jobs > 1 or ray:
-            raise InputError(f"The study {suite} compares times, so it runs in one process. Drop --jobs and --ray.")
-        benchmark, wanted = of_study(study, profile, range(seed, seed + (seeds or study.seeds)), wanted or list(data))
-    else:
-        file = find_suite(suite)
-        benchmark = of_suite(read_suite(file, profile, seeds), seed)
-    sources = _sources(benchmark, data, wanted)
-    options = {"suite": {"name": benchmark.name, "profile": benchmark.profile}, "seed": benchmark.data_seed}
-    options |= {"device": kind}
-    models = (path for each in benchmark.datasets.values() for path in (each.model, each.base, *each.hints.values()))
+    kind, data = torch.device(chosen).type, data or {}
+    file = None if str(suite) in STUDIES else find_suite(suite)
+    study = of_suite(read_suite(file, profile, seeds), seed) if file else STUDIES[str(suite)]
+    if not study.is_grid and (jobs > 1 or ray):
+        raise InputError(f"The study {suite} compares times, so it runs in one process. Drop --jobs and --ray.")
+    profile = study.profile(None if file else profile)
+    picks = [(each, "") if file else each.partition("/")[::2] for each in as_names(only)]
+    sources = _sources(study, data, [name for name, _ in picks])
+    # It draws the embedded images and the rows that `limit` keeps.
+    data_seed = seed if file else 0
+    options = {"suite": {"name": study.name, "profile": profile}, "seed": data_seed, "device": kind}
+    models = (path for each in study.datasets.values() for path in (each.model, each.base, *each.hints.values()))
     destination = Destination(out, options, overwrite, [file, *sources.values(), *models])
     if ray:
         pool, chosen = workers.ray_cluster(ray, kind), kind
     else:
         pool = workers.local_processes(jobs) if jobs > 1 else workers.this_process()
     with destination, pool as running:
-        folder = _prepare(benchmark, sources, destination)
-        found = {name: source or folder.manifest(name) for name, source in sources.items()}
-        for progress in benchmark.program(folder, found, chosen, running):
-            results = gather(benchmark, progress, folder, options)
+        folder = _prepare(study, sources, destination, data_seed)
+        runs = {
+            title: Run(
+                dataset=each.name,
+                manifest=sources.get(each.name) or folder.manifest(each.name),
+                seeds=list(range(seed, seed + (seeds or each.seeds))),
+                classes=[part for name, part in picks if name == each.name and part],
+                profile=profile or "",
+                device=chosen,
+                folder=folder,
+                inputs=study.inputs(each, folder),
+                is_selected=each.name in sources,
+            )
+            for title, each in study.datasets.items()
+            if folder.load_data(each.name)
+        }
+        for progress in study.program(runs, running):
+            results = gather(study, progress, folder, options)
             write_tables(results, folder.path)
         return view(results, write_plots(results, folder, folder.path))
 
@@ -110,12 +123,14 @@ def _check_arguments(seeds: int | None, seed: int, jobs: int, ray: str | None) -
             raise InputError("Give --jobs or --ray, not both: a cluster decides how many cells run at once.")
 
 
-def _sources(benchmark: Benchmark, data: Mapping[str, PathLike], only: list[str]) -> dict[str, Path | None]:
+def _sources(study: Study, data: Mapping[str, PathLike], only: list[str]) -> dict[str, Path | None]:
     """The datasets to run now, each with its manifest unless it is embedded."""
-    datasets = benchmark.data
+    datasets = study.data
+    if study.defaults:
+        only = only or list(data or study.defaults)
     for name in [*data, *only]:
         if name not in datasets:
-            raise unknown(f"dataset of {benchmark.name}", name, datasets)
+            raise unknown(f"dataset of {study.name}", name, datasets)
     given = {name: data.get(name, each.manifest) for name, each in datasets.items() if name in only or not only}
     lacking = [name for name, path in given.items() if path is None and not datasets[name].embedded]
     if len(lacking) == len(given):
@@ -125,12 +140,12 @@ def _sources(benchmark: Benchmark, data: Mapping[str, PathLike], only: list[str]
     return {name: Path(path).expanduser() if path else None for name, path in given.items() if name not in lacking}
 
 
-def _prepare(benchmark: Benchmark, sources: dict[str, Path | None], destination: Destination) -> Folder:
+def _prepare(study: Study, sources: dict[str, Path | None], destination: Destination, seed: int) -> Folder:
     """Check every dataset, and only then touch `--out`."""
-    datasets = benchmark.data
+    datasets = study.data
     with TemporaryDirectory() as scratch:
         checked = {
-            name: manifests.read_rows(datasets[name], source, Path(scratch, file_name(name)), benchmark.data_seed)
+            name: manifests.read_rows(datasets[name], source, Path(scratch, file_name(name)), seed)
             for name, source in sources.items()
         }
         if not destination.resumes:

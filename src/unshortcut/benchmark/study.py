@@ -1,16 +1,20 @@
-"""What a study is given, what it yields, and the list of them all."""
+"""A study is what `bench` runs: a program that fills tables, and keeps its cells and models through a `Run`.
+
+`@study` registers one that is written in Python, and `grid.of_suite` makes one from a suite file.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from unshortcut.benchmark import digests
-from unshortcut.benchmark.base import Benchmark, Line, Progress, Tables
 from unshortcut.benchmark.folder import Folder, file_name, write_table
+from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.suite import Dataset
 from unshortcut.benchmark.workers import Workers
 from unshortcut.datasets.sources import read_listing
@@ -20,16 +24,33 @@ from unshortcut.models.loading import ModelSource
 from unshortcut.progress import log
 from unshortcut.session import BoundModel, DataSource, Session
 
-__all__ = ["STUDIES", "Line", "Run", "of_study", "study"]
+# By name: the title, and the columns by their keys in a line's values.
+Tables = Mapping[str, tuple[str, Mapping[str, Column]]]
 
 EMBEDDED = "fashion"
 # With half of each class in other classes' colours, so that colour is no strong shortcut.
 _EMBEDDED = Dataset(EMBEDDED, embedded=["t-shirt", "trouser", "pullover", "sneaker", "bag"], conflicting=0.5)
 
 
+class Line(NamedTuple):
+    """One measurement. Lines with the same table and row are averaged. `values` is None until it is finished."""
+
+    table: str
+    row: str
+    seed: int
+    values: dict[str, Any] | None
+
+
+class Progress(NamedTuple):
+    """The results so far: each dataset's lines, and the cells that results.json lists."""
+
+    lines: dict[str, list[Line]]
+    cells: list[dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Run:
-    """One dataset of a study. What is made through `model` and `kept` outlives a killed run, while `code` stays."""
+    """One dataset of a study. Its cells and models outlive a killed run, and are reused while `inputs` stays."""
 
     dataset: str
     manifest: Path
@@ -39,8 +60,10 @@ class Run:
     profile: str
     device: str
     folder: Folder
-    # A digest of the code that is studied.
-    code: str
+    # A digest of the code, the rows and the dataset's settings.
+    inputs: str
+    # False for a dataset that only an earlier run into this folder asked for. Nothing new is measured on it.
+    is_selected: bool = True
 
     def session(self, data: DataSource) -> Session:
         """For scoring models on the test rows of `data`."""
@@ -69,36 +92,71 @@ class Run:
             "first-rows", table[table.groupby(["label", "split"]).cumcount() < table["split"].map(per_class)]
         )
 
+    def model_folder(self, name: str) -> Path:
+        return self.folder.model(self.dataset, name, self.inputs)
+
     def model(self, name: str, make: Callable[[Path], object]) -> Path:
         """The folder called `name`, which `make(out)` writes unless it is there."""
-        out = self.folder.model(self.dataset, name, self.code)
-        if not out.exists():
+        if not (out := self.model_folder(name)).exists():
             log.info("%s: making %s.", self.dataset, name)
             make(out)
         return out
 
+    def load(self, place: Sequence[str], settings: Any = None) -> dict[str, Any] | None:
+        """The cell at `place`, if it was stored with these inputs and `settings`."""
+        return self.folder.load(place, digests.digest(self.inputs, settings))
+
+    def store(
+        self, place: Sequence[str], content: dict[str, Any], settings: Any = None, maps: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Returns the cell as read back from JSON, so that a resumed run gives the same figures."""
+        self.folder.store(place, digests.digest(self.inputs, settings), content, maps)
+        return self.load(place, settings) or {}
+
     def kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The JSON object called `name`, which `measure` gives unless it is there."""
-        place = self.dataset, name
-        if self.folder.load(place, self.code) is None:
-            log.info("%s: measuring %s.", self.dataset, name)
-            self.folder.store(place, self.code, measure())
-        return self.folder.load(place, self.code) or {}
-
-
-Program = Callable[[Run], Iterator[Line]]
+        if (content := self.load(place := (self.dataset, name))) is not None:
+            return content
+        log.info("%s: measuring %s.", self.dataset, name)
+        return self.store(place, measure())
 
 
 @dataclass(frozen=True)
 class Study:
     name: str
-    datasets: Sequence[str]
+    # By their names in the tables.
+    datasets: Mapping[str, Dataset]
     tables: Tables
-    seeds: int
-    profiles: Sequence[str]
-    program: Program
+    # Given a run for each of `datasets` that the folder holds. It yields at least once.
+    program: Callable[[Mapping[str, Run], Workers], Iterator[Progress]]
+    # The first is the default.
+    profiles: Sequence[str] = ()
+    # The datasets to run if none is named. Empty means all.
+    defaults: Sequence[str] = ()
+    # Its cells are independent, and each has its method's digest. Otherwise they depend on every method's code.
+    is_grid: bool = False
+    # What results.json says of it, beside its name and profile.
+    settings: dict[str, Any] = field(default_factory=lambda: {"figures": []})
+
+    @property
+    def data(self) -> dict[str, Dataset]:
+        """By the names that --data gives them."""
+        return {each.name: each for each in self.datasets.values()}
+
+    def profile(self, name: str | None) -> str | None:
+        if name and name not in self.profiles:
+            raise unknown(f"profile of the study {self.name}", name, self.profiles)
+        return name or next(iter(self.profiles), None)
+
+    def inputs(self, dataset: Dataset, folder: Folder) -> str:
+        """A digest of what decides the dataset's trained models."""
+        files = [digests.of_input(each) for each in (dataset.model, dataset.base)]
+        hints = {key: digests.of_input(value) for key, value in dataset.hints.items()}
+        code, rows = digests.of_package(methods=not self.is_grid), folder.load_data(dataset.name)
+        return digests.digest(code, rows, dataset.attributes, dataset.train, files, hints)
 
 
+Program = Callable[[Run], Iterator[Line]]
 STUDIES: dict[str, Study] = {}
 
 
@@ -115,32 +173,19 @@ def study(
     def register(program: Program) -> Program:
         if name in STUDIES:
             raise ValueError(f"Two studies are named {name!r}.")
-        STUDIES[name] = Study(name, datasets, tables, seeds, profiles, program)
+        by_name = {each: replace(_EMBEDDED if each == EMBEDDED else Dataset(each), seeds=seeds) for each in datasets}
+        default = EMBEDDED if EMBEDDED in datasets else datasets[0]
+        STUDIES[name] = Study(name, by_name, tables, partial(_one_by_one, program), profiles, [default])
         return program
 
     return register
 
 
-def of_study(study: Study, profile: str | None, seeds: range, picks: list[str]) -> tuple[Benchmark, list[str]]:
-    """The study as a benchmark, and the datasets to run. `picks` are datasets, or DATASET/PART."""
-    chosen = profile or study.profiles[0]
-    if chosen not in study.profiles:
-        raise unknown(f"profile of the study {study.name}", chosen, study.profiles)
-    parts = [each.partition("/")[::2] for each in picks]
-    wanted = [name for name, _ in parts] or [EMBEDDED if EMBEDDED in study.datasets else study.datasets[0]]
-    datasets = {name: _EMBEDDED if name == EMBEDDED else Dataset(name) for name in study.datasets}
-
-    def program(folder: Folder, sources: dict[str, Path], device: str, _: Workers) -> Iterator[Progress]:
-        # The embedded images only stand in for real ones, so they are never missed.
-        skipped = [name for name in datasets if name not in (*sources, EMBEDDED)]
-        code = digests.of_package(methods=True)
-        progress = Progress({name: [] for name in sources}, [], skipped)
-        for name, source in sources.items():
-            classes = [part for dataset, part in parts if dataset == name and part]
-            for line in study.program(Run(name, source, list(seeds), classes, chosen, device, folder, code)):
-                progress.lines[name].append(line)
-                progress.cells.append({"dataset": name, "status": "done", **line._asdict()})
-                yield progress
-        yield progress
-
-    return Benchmark(study.name, chosen, datasets, study.tables, {"figures": []}, 0, program), wanted
+def _one_by_one(program: Program, runs: Mapping[str, Run], _: Workers) -> Iterator[Progress]:
+    progress = Progress({name: [] for name, run in runs.items() if run.is_selected}, [])
+    for name, lines in progress.lines.items():
+        for line in program(runs[name]):
+            lines.append(line)
+            progress.cells.append({"dataset": name, "status": "done", **line._asdict()})
+            yield progress
+    yield progress

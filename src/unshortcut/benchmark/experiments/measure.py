@@ -27,7 +27,7 @@ from unshortcut.audits.references import base_of
 from unshortcut.audits.subjects import ScoredRows
 from unshortcut.benchmark.experiments import paper_measures, rates
 from unshortcut.benchmark.experiments.cells import Cell
-from unshortcut.benchmark.folder import Folder
+from unshortcut.benchmark.study import Run
 from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
 from unshortcut.datasets.filters import parse_filter
 from unshortcut.datasets.readers.csv_table import clean_name
@@ -47,10 +47,7 @@ class Experiment:
 
     suite: Suite
     cell: Cell
-    folder: Folder
-    device: str
-    # A digest of the dataset's rows, and of whatever else decides its originals.
-    inputs: str
+    run: Run
     # Pictures are drawn for the first seed only.
     is_pictured: bool
     is_attacked: bool
@@ -61,12 +58,12 @@ class Experiment:
 
     @property
     def manifest(self) -> Path:
-        return self.folder.manifest(self.dataset.name)
+        return self.run.folder.manifest(self.dataset.name)
 
     @property
     def original(self) -> str | Path:
         """The model that the cell starts from. Other models are measured and dropped."""
-        return self.dataset.model or self.folder.model(self.dataset.name, f"seed-{self.cell.seed}", self.inputs)
+        return self.dataset.model or self.run.model_folder(f"seed-{self.cell.seed}")
 
 
 class Measured(NamedTuple):
@@ -99,12 +96,12 @@ def _traceback(error: BaseException) -> str:
 
 def _measure(experiment: Experiment) -> Measured:
     cell, dataset = experiment.cell, experiment.dataset
-    _warm_up(experiment.device, any(variant.method == "lora" for variant in experiment.suite.variants.values()))
+    _warm_up(experiment.run.device, any(variant.method == "lora" for variant in experiment.suite.variants.values()))
     original = _original(experiment) if cell.row == ORIGINAL else experiment.original
     if not (dataset.model or Path(original).exists()):
         raise InputError("The original model could not be trained.")
     session = _session(
-        experiment.manifest, experiment.inputs, json.dumps(dataset.hints | {"device": experiment.device})
+        experiment.manifest, experiment.run.inputs, json.dumps(dataset.hints | {"device": experiment.run.device})
     )
     if (is_swept := experiment.suite.is_swept(cell.row)) and dataset.target:
         return Measured(rates.measure(session, original, dataset, experiment.suite.variants[cell.row], cell.seed), {})
@@ -143,16 +140,9 @@ def _bound(session: Session, original: str | Path, result: Result) -> BoundModel
 
 
 def _original(experiment: Experiment) -> str | Path:
-    """A run that was killed later in this cell has left the model."""
-    dataset, out = experiment.dataset, experiment.original
-    if not (dataset.model or Path(out).exists()):
-        common: dict[str, Any] = {
-            "attributes": dataset.attributes,
-            "seed": experiment.cell.seed,
-            "device": experiment.device,
-        }
-        train(experiment.manifest, out=out, **common, **dataset.train)
-    return out
+    dataset, run, seed = experiment.dataset, experiment.run, experiment.cell.seed
+    settings = {"attributes": dataset.attributes, "seed": seed, "device": run.device, **dataset.train}
+    return dataset.model or run.model(f"seed-{seed}", lambda out: train(experiment.manifest, out=out, **settings))
 
 
 def _unlearn(experiment: Experiment) -> Result:
@@ -162,7 +152,7 @@ def _unlearn(experiment: Experiment) -> Result:
     named = {"method": variant.method, "trainer": suite.trainer(cell.dataset, cell.row)}
     own = {key: user_code.load(name, suite.folder) for key, name in named.items() if name and user_code.is_code(name)}
     common: dict[str, Any] = {"method": variant.method, "options": variant.options, "base": dataset.base, **own}
-    common |= {"seed": cell.seed, "device": experiment.device, **dataset.hints}
+    common |= {"seed": cell.seed, "device": experiment.run.device, **dataset.hints}
     # To the user's own code, debiasing is forgetting the biased rows.
     if dataset.target or own:
         return forget(*sources, dataset.target, forget=dataset.forget, **common)

@@ -5,29 +5,32 @@ from collections import Counter
 from typing import Any
 
 from unshortcut import records
-from unshortcut.benchmark.base import Benchmark, Progress
 from unshortcut.benchmark.folder import Folder
 from unshortcut.benchmark.output.columns import Column
+from unshortcut.benchmark.study import EMBEDDED, Progress, Study
 
 
-def gather(benchmark: Benchmark, progress: Progress, folder: Folder, options: dict[str, Any]) -> dict[str, Any]:
+def gather(study: Study, progress: Progress, folder: Folder, options: dict[str, Any]) -> dict[str, Any]:
     counts = Counter(cell["status"] for cell in progress.cells)
-    tables = (_table(benchmark, name, progress) for name in benchmark.tables)
+    tables = (_table(study, name, progress) for name in study.tables)
+    skipped = [each.name for name, each in study.datasets.items() if name not in progress.lines]
+    # In a Python study the embedded images only stand in for real ones, so they are never missed.
+    skipped = [name for name in skipped if study.is_grid or name != EMBEDDED]
     return {
         "format_version": records.FORMAT_VERSION,
-        "suite": benchmark.name,
-        "profile": benchmark.profile,
+        "suite": study.name,
+        "profile": options["suite"]["profile"],
         "counts": {status: counts[status] for status in ("done", "failed", "pending")},
-        "skipped": progress.skipped,
+        "skipped": list(dict.fromkeys(skipped)),
         "tables": [table for table in tables if table["rows"]],
-        "options": options | {"suite": options["suite"] | benchmark.settings},
-        "data": {name: folder.load_data(benchmark.datasets[name].name) for name in progress.lines},
+        "options": options | {"suite": options["suite"] | study.settings},
+        "data": {name: folder.load_data(study.datasets[name].name) for name in progress.lines},
         "cells": progress.cells,
     }
 
 
-def _table(benchmark: Benchmark, name: str, progress: Progress) -> dict[str, Any]:
-    title, columns = benchmark.tables[name]
+def _table(study: Study, name: str, progress: Progress) -> dict[str, Any]:
+    title, columns = study.tables[name]
     by_row: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for dataset, lines in progress.lines.items():
         for line in (each for each in lines if each.table == name):
