@@ -29,7 +29,7 @@ _ON_ANY_SPLIT = (
     Figure("accuracy", "Accuracy", "Accuracy", HIGHER),
     Figure("balanced_accuracy", "Accuracy, mean of the classes", "Balanced accuracy", HIGHER),
     Figure("retain_accuracy", "Accuracy on what stays", "RA", HIGHER),
-    Figure("forget_accuracy", "Accuracy on what is to go", "FA", AS_RETRAINED),
+    Figure("forget_accuracy", "Accuracy on the forget set", "FA", AS_RETRAINED),
     Figure("forget_aligned_accuracy", "The class's aligned images", "FA aligned", LOWER),
     Figure("forget_conflicting_accuracy", "The class's conflicting images", "FA conflicting", LOWER),
     Figure("forget_gap", "Gap between those two", "Gap", LOWER, POINTS),

@@ -36,7 +36,7 @@ def require_extra(package: str, extra: str, purpose: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's own account of a failure, cut to fit in one of our lines."""
+    """A library's error message, cut to one line."""
     if refusal := _hub_refusal(error):
         return refusal
     lines = str(error).strip().splitlines()

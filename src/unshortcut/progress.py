@@ -42,7 +42,7 @@ def _with_bar(items: Iterable[Item], description: str, total: int | None) -> Ite
 
 def _with_lines(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
     start = last_line = time.monotonic()
-    # Under torchrun, the first process speaks for all.
+    # Under torchrun, only rank 0 prints.
     is_silent = os.environ.get("RANK", "0") != "0"
     for done, item in enumerate(items, 1):
         yield item

@@ -45,7 +45,7 @@ def test_the_features_move_and_the_other_classes_stay(model, data):
     assert found_by_the_old_head(model, hidden.model) > 90 > 25 > found
     spares_attention = data is not ALL and hasattr(model, "blocks")
     for each in results:
-        assert any("made-up anchors" in note for note in each.record["notes"]) == spares_attention
+        assert any("synthetic anchors" in note for note in each.record["notes"]) == spares_attention
         assert any("attn" in name for name in changed(model, each.model)) == (data is ALL and hasattr(model, "blocks"))
     losses = [accuracy(model, TEST, [1, 2, 3]) - accuracy(each.model, TEST, [1, 2, 3]) for each in results]
     assert max(losses) < 10, losses

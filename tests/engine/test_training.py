@@ -148,7 +148,7 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize("verb", ["train", "forget"])
 def test_a_killed_run_goes_on_to_the_same_weights_and_not_with_other_options(verb, tmp_path, monkeypatch):
-    monkeypatch.setattr("unshortcut.engine.checkpoints.LEAST_SECONDS", 0)
+    monkeypatch.setattr("unshortcut.engine.checkpoints.MIN_SECONDS", 0)
     monkeypatch.setattr("unshortcut.engine.checkpoints.WORK_PER_SAVE", 0)
     model, start = (torch.nn.Sequential(torch.nn.Dropout(0.1), each) for each in (trained(0), base()))
     saves, save, kill_at = [], Checkpoints.save, [2]

@@ -47,7 +47,7 @@ class Method:
     multi_label: bool = False
     # It can forget single images. The others move or hide a whole class's output.
     images: bool = False
-    # It drops what the original learned, and so can protect the weights.
+    # It discards the original's weights and trains again, so it can serve --access weights.
     retrains: bool = False
     # It is held to the default --max-loss. The published methods keep their own, wider limits.
     strict: bool = False

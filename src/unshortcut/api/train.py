@@ -64,14 +64,14 @@ def train(
         out: The folder to write. A run that was killed goes on from its last epoch when it is repeated.
         private: Where the private store goes. By default beside `out`.
         epochs: By default 10.
-        lr: The peak rate. By default it suits the size of the pretrained weights, and is 1e-3 from random ones.
+        lr: The peak learning rate. By default it suits the scale of pretrained weights, and is 1e-3 from scratch.
         batch_size: By default 64.
         weight_decay: AdamW's, by default 1e-3.
         pretrained: Start from timm's weights (the default) or from random ones.
         augment: Random crops. By default on for pictures, and off for a Dataset's tensors.
         mirror: Random flips with the crops. By default on unless the classes have a handedness, as digits do.
-        warmup: The share of the steps over which the rate rises, by default 0.05.
-        depth_decay: The first layer's rate as a share of the last one's. By default 1 with BatchNorm, else 0.1.
+        warmup: The share of the steps over which the learning rate rises, by default 0.05.
+        depth_decay: The first layer's share of the last one's learning rate. By default 1 with BatchNorm, else 0.1.
         fit_head: Fit the head on a pretrained model's features first. On by default.
         like: A model whose architecture and recipe to use. What was removed from it stays out.
         base: The weights that `like` was fine-tuned from, where they cannot be found unasked.

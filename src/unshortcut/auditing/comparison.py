@@ -87,13 +87,13 @@ def attack_all(
 
 
 def _kept_layers(record: Record) -> bool:
-    """A record may speak against its model, never for it."""
+    """The record can only worsen a verdict, since it is the model owner's own claim."""
     is_edit = record.job == "forget" and bool(record.classes) and not record.exact
     return is_edit and record.layers <= 0.5
 
 
 def drops_of(figures: Figures, original: Figures) -> dict[str, dict[str, float | None]]:
-    """A model that gives only one answer has no gap, and has not earned a drop."""
+    """A constant classifier has no fairness gap, which must not count as a drop."""
 
     def dropped(key: str) -> float | None:
         return None if figures.get("only_answer") else drop(value_at(original, key), value_at(figures, key))

@@ -15,10 +15,10 @@ from unshortcut.numerics.linear_models import standardised
 Likeness = dict[str, list[float]]
 
 IMAGES = 24
-# Layers are the original's own when they lie this much nearer to it than those of any model that never saw the data.
-OWN_SHARE = 0.15
-# Stands in for that distance when there is no such model. Below SAME, a distance is rounding.
-NO_YARDSTICK, SAME = 0.05, 1e-3
+# Layers count as unchanged if they are this much closer to the original than any retrained model's are.
+UNCHANGED_RATIO = 0.15
+# The default for that distance without a retrained model. Below SAME, a distance is rounding error.
+DEFAULT_DISTANCE, SAME = 0.05, 1e-3
 # An earlier tap holds little of any one class.
 _PARTS = {"features": "All of its layers", "late": "Three quarters of its layers", "middle": "Half of its layers"}
 
@@ -40,13 +40,13 @@ def distance(ours: Likeness, theirs: Likeness, tap: str) -> float:
 
 
 def unchanged(
-    model: Likeness, original: Likeness, strangers: Sequence[Likeness], access: Access, *, exactly: bool = False
+    model: Likeness, original: Likeness, references: Sequence[Likeness], access: Access, *, exactly: bool = False
 ) -> str | None:
-    """`strangers` never saw what was removed. Layers that they share with the original, frozen ones, hold none."""
+    """`references` never saw the removed data. Layers that they share with the original, if frozen, are skipped."""
     for tap in _PARTS if access == "weights" else ["outputs"]:
-        yardstick = min((distance(each, original, tap) for each in strangers), default=NO_YARDSTICK)
+        yardstick = min((distance(each, original, tap) for each in references), default=DEFAULT_DISTANCE)
         # One output ranks images alike in many honest models, so only an exact match counts there.
-        limit = SAME if exactly or tap == "outputs" else OWN_SHARE * min(yardstick, 2)
+        limit = SAME if exactly or tap == "outputs" else UNCHANGED_RATIO * min(yardstick, 2)
         if yardstick > SAME and distance(model, original, tap) < limit:
             if tap == "outputs":
                 return "Its output ranks images exactly as the original's does, so it was only lowered."

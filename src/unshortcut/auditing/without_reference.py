@@ -16,7 +16,7 @@ OF_CLASS, OF_OTHERS = 120, 400
 
 
 class _WithoutClasses(nn.Module):
-    """Stands for a retrained model: the original's other outputs, with their mean in place of these classes'."""
+    """A proxy for a retrained model: the original, with the other logits' mean in place of these classes'."""
 
     def __init__(self, original: Classifier, classes: list[int]) -> None:
         super().__init__()

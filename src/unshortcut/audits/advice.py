@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unshortcut.auditing.images.verdict import LEAST_IMAGES
+from unshortcut.auditing.images.verdict import MIN_IMAGES
 from unshortcut.audits.removal import RemovalAudit
 from unshortcut.audits.result import Audit
 from unshortcut.commands import shell_command
@@ -87,7 +87,7 @@ class Adviser:
     def _after_figures(self, audit: Audit) -> Iterator[Step]:
         model = audit.models["model"]
         if model.get("only_answer") is not None:
-            yield Step("Do not use this model. If it came from unlearning, go back to the original and lower the rate.")
+            yield Step("Do not use this model. If it came from unlearning, redo that with a lower learning rate.")
         elif audit.shortcuts or audit.edits:
             for each in audit.sources or ():
                 if each["effect"] is None:
@@ -136,7 +136,7 @@ class Adviser:
 
     def _lacks_only_models(self, audit: Audit) -> bool:
         """Whether attacks could still pass the model, given the original and a reference."""
-        if audit.images and (audit.images["count"] < LEAST_IMAGES or audit.images["deleted"]):
+        if audit.images and (audit.images["count"] < MIN_IMAGES or audit.images["deleted"]):
             return False
         return audit.task == SINGLE_LABEL.name and not {"original", "retrained"} <= audit.models.keys()
 

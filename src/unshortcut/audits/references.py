@@ -43,7 +43,7 @@ def check_references(audited: BoundModel, original: BoundModel | None, reference
         if odd := set(reference.classes.names) ^ set(audited.classes.names):
             raise InputError(f"Reference {number} has other labels than the model, such as {min(odd)!r}. {_FIX}")
         if record.job == "forget" and not record.exact:
-            raise InputError(f"Reference {number} was made by unlearning, so it once saw what is to go. {_FIX}")
+            raise InputError(f"Reference {number} was made by unlearning, so it once saw the removed data. {_FIX}")
 
 
 def check_never_predicted(references: list[Subject]) -> None:
@@ -102,7 +102,7 @@ def train_references(
         log.info("Training reference %d of %d.", turn + 1, count)
         seed = (session.seed + FIRST_SEED + turn) % 2**32
         if session.trainer and made:
-            # One set of control runs speaks for them all.
+            # The trainer's control runs are needed only once.
             model = session.trainer.train(template.model, made.rows, seed)
             made = replace(made, model=model, seed=seed, record=replace(made.record, seed=seed))
         elif session.trainer:

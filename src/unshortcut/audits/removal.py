@@ -58,7 +58,7 @@ class RemovalAudit:
 
     @property
     def reference_doubt(self) -> str | None:
-        """A trainer chooses its own start, so the base that we find says nothing of its results."""
+        """A trainer initialises its own model, so the base that we found says nothing about its results."""
         if not self.session.trainer:
             return self.base_doubt
         missed = self.models.references[-1].record.missed if self.has_trained else []
@@ -174,7 +174,7 @@ class RemovalAudit:
             return Verdict("inconclusive", " ".join(["No replay can prove this removal.", *doubts]))
         if not (replayed.matches and record.exact):
             return None
-        # Rows with several labels stay when one is forgotten, so their absence cannot speak for the label.
+        # Multi-label rows stay when one label is forgotten, so a replay cannot prove that label's removal.
         if audited.images.task.is_multi_label and {*self.classes} - {*audited.forgotten_earlier}:
             return Verdict("inconclusive", "The replay matches, but the record does not list the label as forgotten.")
         given = ", given that the base never saw what was removed" if record.provenance.starts_from_base else ""
@@ -219,7 +219,7 @@ def judge_images(
 
 
 def _unrecorded(session: Session, audited: BoundModel, request: Scope) -> Verdict | None:
-    """A record that lists other images as removed speaks against these, however little an attack finds."""
+    """If the record lists other images as removed and not these, the verdict fails whatever the attacks find."""
     rows = request.rows.in_split("train")
     strays = rows - audited.removed - rows.of_classes(audited.forgotten_earlier)
     if not (len(strays) and audited.record.has_removed_rows):

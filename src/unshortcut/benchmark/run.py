@@ -56,7 +56,7 @@ def bench(
         ray: The address of a Ray cluster to spread the cells over.
         seed: The first seed.
         device: By default, a CUDA GPU if there is one.
-        overwrite: Start afresh, replacing what an earlier run wrote to `out`.
+        overwrite: Start over, replacing what an earlier run wrote to `out`.
 
     Example:
         >>> from pathlib import Path

@@ -22,7 +22,7 @@ class NoteFormatter(logging.Formatter):
 
 
 def is_rank_zero() -> bool:
-    """Under torchrun, one process speaks for all."""
+    """Under torchrun, only rank 0 prints."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
 
 

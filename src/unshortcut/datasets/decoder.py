@@ -49,7 +49,7 @@ class Decoder:
         self._names = listing.table["file_name"].to_numpy(object)
         self._spill: Spill | None = None
         self._is_kept = np.zeros(len(self._names), dtype=bool)
-        # The latest batch's images that the spill could not take.
+        # The latest batch's images that did not fit in the disk cache.
         self._at_hand: Decoded = {}
         self._seconds, self._decoded = 0.0, 0
         self._shape: torch.Size | None = None
@@ -129,7 +129,7 @@ class Decoder:
         return loose
 
     def _decode_in_worker(self, rows: np.ndarray) -> tuple[list[int], Decoded, int | None]:
-        """Only what the spill cannot take is sent back, so a container's small /dev/shm is no obstacle."""
+        """Only images that miss the disk cache are sent back, so a container's small /dev/shm is enough."""
         assert self._spill
         try:
             decoded = self._decode_all(rows.tolist(), 1)

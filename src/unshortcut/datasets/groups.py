@@ -122,7 +122,7 @@ def unit_ids(images: Images, strata: Tensor) -> Tensor:
 def deal(
     images: Images, strata: Tensor, generator: torch.Generator, units: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each image's random place within its stratum, and the places there. The images of one unit share a place."""
+    """Each image's random rank within its stratum, and the stratum's size. Images of one unit share a rank."""
     units = unit_ids(images, strata) if units is None else units
     shared = torch.zeros(len(units.unique()), dtype=torch.long).scatter_reduce(0, units, strata, "amax")
     return rank_within(shared, generator)[units], shared.bincount()[shared][units]

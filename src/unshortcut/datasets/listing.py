@@ -34,7 +34,7 @@ class Items:
     """The way to images that are no files on disk, by their keys. Either may give the bytes of an image file."""
 
     image: Callable[[str], Any]
-    # What lies under the user's transform.
+    # The image before the user's transform.
     original: Callable[[str], Any]
     # The Datasets behind the keys, which then read `part/position`.
     parts: Mapping[str, Any] = field(default_factory=dict)

@@ -116,7 +116,7 @@ def name_images(
 
 
 class _Found:
-    """The rows that go so far, and the best match of each row that was not named by its path."""
+    """The rows to remove so far, and the best match of each row that was not named by its path."""
 
     def __init__(self, gallery: Gallery, named: set[int], spared: set[int]) -> None:
         self.rows, self._gallery, self._spared = set(named), gallery, spared
@@ -165,7 +165,7 @@ def _filtered(among: Images, text: str, notes: Notes) -> set[int]:
 
 
 def _require_sure(outside: Gallery, gallery: Gallery, matches: list[Match], going: set[int], earlier: set[str]) -> None:
-    """Each named file outside DATA must have a copy among the rows that go, or have been removed earlier."""
+    """Each named file outside DATA must match a row to remove, or have been removed earlier."""
     settled = {match.first for match in matches if match.second in going}
     lacking = [place for place, content in enumerate(outside.hashes) if place not in settled and content not in earlier]
     for match in (match for match in matches if match.first in lacking):

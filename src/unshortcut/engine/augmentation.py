@@ -10,14 +10,14 @@ from unshortcut.engine.network import map_images
 from unshortcut.numerics.linear_models import ridge_scores
 
 # The smallest crop, as a share of each side.
-LEAST_SIDE = 0.7
+MIN_SIDE = 0.7
 THUMBNAILS, THUMBNAIL_SIDE = 600, 8
 
 
 def crop_and_flip(inputs: Tensor, draws: Tensor, mirror: bool) -> Tensor:
     """Crop each image at a random place, and with `mirror` flip half of them. `draws` holds four uniforms each."""
     side, across, down, flip = draws.to(inputs.device, non_blocking=True).T
-    side, (height, width) = LEAST_SIDE + (1 - LEAST_SIDE) * side, inputs.shape[-2:]
+    side, (height, width) = MIN_SIDE + (1 - MIN_SIDE) * side, inputs.shape[-2:]
     left, top, index = across * (1 - side), down * (1 - side), torch.arange(len(inputs), device=inputs.device)
     boxes = torch.stack([index, left * width, top * height, (left + side) * width, (top + side) * height], dim=1)
     cropped = roi_align(inputs, boxes, (height, width), sampling_ratio=1, aligned=True)

@@ -1,4 +1,4 @@
-"""Whether a base has seen the images that are to go, judged by what it knows of DATA.
+"""Tests of whether a base model was trained on the images to remove.
 
 Neither test needs the original model or the removed images, so a replay can repeat them.
 """
@@ -19,18 +19,18 @@ from unshortcut.models.classifier import Classifier
 from unshortcut.models.taps import Taps
 
 # With more classes than this, a sample has too few images of each.
-MOST_CLASSES = 20
+MAX_CLASSES = 20
 KEPT_IMAGES, REMOVED_IMAGES, UNSEEN_IMAGES = 250, 150, 350
 FOLDS = 4
 # In standard errors. By chance, one test in 700 goes beyond it.
 SIGNIFICANT = 3.0
 # How far the AUC must lie above the early layers'. The removed images may be easier than most, so they need more.
-LEAST_GAP, LEAST_GAP_OF_REMOVED = 0.05, 0.25
+MIN_GAP, MIN_GAP_OF_REMOVED = 0.05, 0.25
 
 
 @dataclass(frozen=True)
 class Activations:
-    """What the base makes of some images, on the CPU."""
+    """The base's activations on some images, on the CPU."""
 
     early: Tensor
     features: Tensor
@@ -48,7 +48,7 @@ def knowledge_of(
     `heads` are the matrices that may be the base's own head, and `own_head` is the model's.
     """
     generator = torch.Generator().manual_seed(0)
-    classes = list(dict.fromkeys([*removed.present, *kept.present]))[:MOST_CLASSES]
+    classes = list(dict.fromkeys([*removed.present, *kept.present]))[:MAX_CLASSES]
     kept, removed, unseen = (
         (chosen := images.of_classes(classes)).sample_evenly(chosen.labels, count, generator)
         for images, count in ((kept, KEPT_IMAGES), (removed, REMOVED_IMAGES), (unseen, UNSEEN_IMAGES))
@@ -58,7 +58,7 @@ def knowledge_of(
     taps = Taps(base)
     seen = _read(taps, kept + removed)
     if own_head is None:
-        # A model that ends otherwise, as in prototypes, takes its ending from the base too.
+        # A model without a linear head, such as a prototype classifier, takes its last layer from the base too.
         predicts = _is_mostly_right(seen.logits, seen.truth)
     else:
         predicts = any(_predicts_labels(head, own_head, seen) for head in heads)
@@ -69,14 +69,14 @@ def knowledge_of(
     others, is_removed = _read(taps, unseen), np.arange(len(seen.labels)) >= len(kept)
     margins = {depth: _margins(depth, seen, others, generator) for depth in ("early", "features")}
     for tested, name, least in (
-        (np.ones_like(is_removed), "the training images", LEAST_GAP),
-        (is_removed, "the removed images", LEAST_GAP_OF_REMOVED),
+        (np.ones_like(is_removed), "the training images", MIN_GAP),
+        (is_removed, "the removed images", MIN_GAP_OF_REMOVED),
     ):
         weights = matching_weights(seen.labels.numpy()[tested], others.labels.numpy())
         early, last = (auc(members[tested], rest, weights) for members, rest in margins.values())
         if early is None or last is None:
             continue
-        # Images that are merely easier are so in the early layers too, which learn no image by heart.
+        # Easy images score high in the early layers too, which do not memorise.
         expected = 0.5 if torch.equal(seen.early, seen.features) else max(early.value, 0.5)
         if last.value - expected > max(least, SIGNIFICANT * chance_error(weights)):
             return f"its features tell {name} from unseen ones, with a membership AUC of {last.value:.2f}"
@@ -104,7 +104,7 @@ def _predicts_labels(head: Tensor, own_head: Tensor, seen: Activations) -> bool:
     descends = is_related(head[:shared], own_head[:shared])
     if not descends and len(head) != len(own_head):
         return False
-    # A distilled model has two heads, whose inputs lie side by side. A single logit speaks for the second class.
+    # A distilled model has two heads with concatenated inputs. A single logit is the second class's.
     features = seen.features[:, -head.shape[1] :] - seen.features[:, -head.shape[1] :].mean(0)
     head = F.pad(head, (0, 0, 1, 0)) if len(own_head) == 1 == len(head) else head[:shared]
     head, truth = head.double(), seen.truth[:, : len(head)]

@@ -1,4 +1,4 @@
-"""What a killed run needs in order to go on from its last epoch, to the same weights."""
+"""Training checkpoints, from which a killed run resumes to the same weights."""
 
 import hashlib
 import time
@@ -15,8 +15,8 @@ from unshortcut.outputs import OutputFolder
 from unshortcut.outputs.inventory import partial_file
 from unshortcut.progress import log
 
-# An epoch is saved once the work at stake is this many seconds, and this many times what the last save took.
-LEAST_SECONDS, WORK_PER_SAVE = 2.0, 20.0
+# Save after an epoch once the unsaved work is this many seconds, and this many times the last save's time.
+MIN_SECONDS, WORK_PER_SAVE = 2.0, 20.0
 FORMAT_VERSION = 1
 
 State = dict[str, Any]
@@ -38,7 +38,7 @@ class Checkpoints:
             return None
         inputs = (FORMAT_VERSION, settings(), self.hashes(images), images.truth.tolist(), images.decoder.preprocessing)
         self._number, self._key = self._number + 1, hashlib.sha256(repr(inputs).encode()).hexdigest()
-        self._due = time.monotonic() + LEAST_SECONDS
+        self._due = time.monotonic() + MIN_SECONDS
         state = ranks.from_rank_zero(self._read(self.output) if ranks.is_rank_zero() else None)
         if state is None or (state.get("key") != self._key and self.output.overwrite):
             return None
@@ -62,7 +62,7 @@ class Checkpoints:
             except (OSError, RuntimeError) as error:
                 partial.unlink(missing_ok=True)
                 log.warning("This epoch could not be saved, so the run cannot resume from it: %s.", first_line(error))
-        self._due = time.monotonic() + max(LEAST_SECONDS, WORK_PER_SAVE * (time.monotonic() - start))
+        self._due = time.monotonic() + max(MIN_SECONDS, WORK_PER_SAVE * (time.monotonic() - start))
 
     @property
     def _name(self) -> str:

@@ -1,4 +1,4 @@
-"""What fine-tuning left as the base's. A restart leaves it so too."""
+"""The tensors that fine-tuning kept frozen. Retraining keeps them frozen too."""
 
 from collections.abc import Collection
 

@@ -32,7 +32,7 @@ class Limits:
 
     @property
     def own_max_loss(self) -> float:
-        """What our own methods are held to. Without the flag, the published ones keep their limits."""
+        """The limit for `strict` methods. Without the flag, the published methods keep their own limits."""
         return MAX_LOSS if self.max_loss is None else self.max_loss
 
 
@@ -125,7 +125,7 @@ class Job:
         )
 
     def mask_forgotten(self, logits: Tensor) -> Tensor:
-        """The logits with no chance left for a forgotten class."""
+        """The logits, with the forgotten classes masked out."""
         return logits.index_fill(1, torch.tensor(self.forgotten, dtype=torch.long, device=logits.device), -1e10)
 
     def predict_by_head(self, images: Images) -> Tensor:

@@ -18,9 +18,9 @@ from unshortcut.options import bounded
 
 # Version 2 added `Stage.stops_after`.
 PLAN_VERSION = 2
-RATE_FROM_NOISE = 1e-3
-# Adam moves every weight by about the rate, and published weights differ in size by a factor of 15. So these rates are
-# shares of the weights' usual size, at this batch size. BatchNorm makes up for steps that would wreck other networks.
+RATE_FROM_SCRATCH = 1e-3
+# Adam's update is about the learning rate, and pretrained weights vary 15-fold in scale. So these learning rates are
+# relative to the weights' RMS, at this batch size. Networks with BatchNorm tolerate larger ones.
 RATE_WITH_BATCH_NORM, RATE_WITHOUT, USUAL_BATCH = 0.006, 0.003, 64
 DEPTH_DECAY_WITHOUT_BATCH_NORM = 0.1
 # The head that training starts from is fitted on at most this many images, or this many a class.
@@ -40,7 +40,7 @@ class Stage:
     schedule: Schedule = "cosine"
     warmup: int = 0
     depth_decay: float = 1.0
-    # Parameters that start from noise among pretrained ones. Their rate is at least the rate from noise.
+    # Randomly initialised parameters in a pretrained model. Their learning rate is at least RATE_FROM_SCRATCH.
     from_noise: list[str] = field(default_factory=list)
     augment: bool = False
     mirror: bool = False
@@ -97,7 +97,7 @@ class Recipe:
     mirror: bool | None = None
     # As a share of the steps.
     warmup: float = bounded(0.05, most=0.5)
-    # The first layer's rate, as a share of the last one's.
+    # Layer-wise decay: the first layer's learning rate, as a share of the last one's.
     depth_decay: float | None = bounded(None, above=0, most=1)
     # Applies to a pretrained model.
     fit_head: bool = True
@@ -107,10 +107,10 @@ class Recipe:
         return "base" if self.pretrained else "noise"
 
     def settled(self, start: Classifier, train: Images) -> "Recipe":
-        """With the settings that suit these starting weights and these images."""
+        """With the defaults filled in for these initial weights and these images."""
         is_robust = any(isinstance(module, _BatchNorm) for module in start.calls) and not start.is_transformer
         share = (RATE_WITH_BATCH_NORM if is_robust else RATE_WITHOUT) * math.sqrt(self.batch_size / USUAL_BATCH)
-        rate = float(f"{share * usual_weight(start):.2g}") if self.pretrained else RATE_FROM_NOISE
+        rate = float(f"{share * usual_weight(start):.2g}") if self.pretrained else RATE_FROM_SCRATCH
         decay = DEPTH_DECAY_WITHOUT_BATCH_NORM if self.pretrained and not is_robust else 1.0
         # A Dataset's tensors went through its own transform, and need not be pictures.
         augment = train.decoder.gives_pictures if self.augment is None else self.augment and start.example.ndim == 4
@@ -124,7 +124,7 @@ class Recipe:
         )
 
     def stages(self, count: int, class_count: int, share: float = 1.0, from_noise: Sequence[str] = ()) -> list[Stage]:
-        """What a settled recipe comes to on `count` images. `share` cuts it short."""
+        """The stages of a complete recipe on `count` images. `share` shortens the schedule."""
         assert self.lr is not None and self.depth_decay is not None
         size = min(self.batch_size, count)
         steps = max(round(share * self.epochs * (count // size)), 1)
@@ -162,7 +162,7 @@ class Trained:
 
 
 def unfitted(model: Classifier, new_parameters: Sequence[str]) -> list[str]:
-    """Of the parameters that the base lacks, those that must learn from noise: none if they are just the head."""
+    """The parameters that the base lacks and that need training from scratch: none if they are just the head."""
     head = {id(each) for layer in model.head.layers for each in layer.parameters()} if model.head else set()
     parameters = dict(model.module.named_parameters())
     return [] if all(id(parameters[name]) in head for name in new_parameters) else list(new_parameters)

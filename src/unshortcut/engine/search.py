@@ -1,4 +1,4 @@
-"""Finding a gradient method's step size and stopping point on validation data."""
+"""Searching for a gradient method's learning rate and number of steps on validation data."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +58,7 @@ class _Candidate:
 
 
 def search_depths(run: Callable[[Job, Any], Outcome], job: Job, options: StepOptions) -> Outcome:
-    """Run a method as given, then on ever fewer layers until the class goes without damage.
+    """Run a method as given, then on fewer and fewer layers, until it forgets without damage.
 
     All classes share the early layers, so that is where most damage is done.
     """
@@ -91,7 +91,7 @@ def tune(
     schedule: Schedule = "constant",
     rate_scale: float = 1.0,
 ) -> Outcome:
-    """Run `descent` at a few rates, and leave the best checked weights in the model.
+    """Run `descent` at a few learning rates, and leave the best checkpoint in the model.
 
     A method that `repairs` trains on retain images too, so it goes on after damage shows.
     """
@@ -132,7 +132,7 @@ def tune(
 
 
 def _in_train_mode(network: Network, descent: Descent) -> Iterator[Gradient]:
-    """Only the steps are. The checks between them see the model as its user will."""
+    """Train mode for the steps only. The checks between them run in eval mode."""
     gradients = descent()
     while True:
         shared = ranks.SharedBatchStatistics() if ranks.count() > 1 else nullcontext()
@@ -151,7 +151,7 @@ def _in_train_mode(network: Network, descent: Descent) -> Iterator[Gradient]:
 def _first_rate(job: Job, options: StepOptions) -> float:
     if options.optimizer != "adamw":
         return 1e-3
-    # Fewer layers must each move further.
+    # Training fewer layers takes a higher learning rate.
     return (1e-5 if job.model.is_transformer else 1e-4) / options.layers**0.85
 
 
@@ -164,7 +164,7 @@ def _trial(
     repairs: bool,
     stops_early: bool,
 ) -> tuple[_Candidate | None, Check | None]:
-    """One run at one rate: its best point, and its last check unless it diverged."""
+    """One run at one learning rate: its best checkpoint, and its last check unless it diverged."""
     best, check = None, None
     steps = stepper.descend(network.parameters, descent(), mask)
     # Repairs take many steps, and each full check costs about as much as one.

@@ -28,11 +28,11 @@ class Stepper:
     weight_decay: float = 0.0
     schedule: Schedule = "constant"
     betas: tuple[float, float] = (0.9, 0.999)
-    # A factor on the rate for each parameter.
+    # A learning-rate multiplier for each parameter.
     scales: Sequence[float] | None = None
-    # Steps over which a cosine schedule's rate rises.
+    # The warm-up steps of a cosine schedule.
     warmup: int = 0
-    # Looking for divergence after every step makes the host wait for the device. Without it, the caller must look.
+    # Checking for NaN after every step forces a device sync. If this is off, the caller must check.
     watches: bool = True
 
     def descend(
@@ -49,7 +49,7 @@ class Stepper:
         """
         optimizer = optimizer or self.optimizer_for(parameters)
         scheduler = self._scheduler(optimizer)
-        # With no gradient and a fresh optimizer, only weight decay could move a masked entry.
+        # With no gradient and a new optimizer, only weight decay could move a masked entry.
         kept = [parameter.detach().clone() for parameter in parameters] if mask and self.weight_decay else []
         for done, gradient in enumerate(islice(gradients, self.steps - first), first):
             scheduler.step(done)
@@ -82,7 +82,7 @@ class Stepper:
 
 
 class _Plateau(Scheduler):
-    """A constant rate. Given `steps`, it rises over the first three and falls to 0 over the second half."""
+    """A constant learning rate. Given `steps`, it warms up for three and decays over the second half."""
 
     def __init__(self, optimizer: Optimizer, steps: int | None) -> None:
         super().__init__(optimizer, "lr")

@@ -1,4 +1,4 @@
-"""The one training loop, for `train` and for every method that starts afresh.
+"""The training loop, for `train` and for every method that retrains.
 
 Every random draw comes from the seed, the stage and an image's place among the images, so the weights depend on nothing
 else that stands in DATA, and a run can go on from any epoch.
@@ -22,7 +22,7 @@ from unshortcut.engine import ranks
 from unshortcut.engine.augmentation import crop_and_flip
 from unshortcut.engine.checkpoints import Checkpoints
 from unshortcut.engine.network import CHUNK_SIZE, Network, batch_mean, gradient, map_images
-from unshortcut.engine.recipe import RATE_FROM_NOISE, Plan, Stage
+from unshortcut.engine.recipe import RATE_FROM_SCRATCH, Plan, Stage
 from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.errors import InputError
 from unshortcut.models.batch_norm import adopting_statistics, batch_statistics
@@ -32,9 +32,9 @@ from unshortcut.numerics.linear_models import logistic
 from unshortcut.progress import track
 
 # Without val rows, this share of each class is held out, or less if that would be over this many images.
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2000
-STATISTICS_IMAGES, LEAST_HEAD_IMAGES_PER_CLASS = 256, 5
-# The layers' rates come in this many steps, since each is one more call of the optimizer.
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 2000
+STATISTICS_IMAGES, MIN_HEAD_IMAGES_PER_CLASS = 256, 5
+# Layer-wise learning rates are binned into this many parameter groups, since each costs an optimizer call.
 DEPTHS = 12
 
 Curves = list[dict[str, Any]]
@@ -82,7 +82,7 @@ class Learner:
     ) -> None:
         """If the weights stop being finite, this keeps the last whole epoch's and raises `Diverged`.
 
-        `until` is asked after every epoch but the last.
+        `until` is called after every epoch but the last, for early stopping.
         """
         self.stages.append(stage)
         network = self._network = self._network or Network(self.model, stage.layers)
@@ -91,7 +91,7 @@ class Learner:
         if stage.head_images and self.model.head:
             self._fit_head(network, stage)
         if stage.steps:
-            # What was cached of the layers before this stage does not hold after it.
+            # This stage makes the cached activations stale.
             self._network, self._features = None, RowCache()
             with seeded(self._seed, self.model.device):
                 self._descend(network, stage, loss or _cross_entropy, val, columns, until)
@@ -126,7 +126,7 @@ class Learner:
         """A random head would send noise through the base's features for the first steps (Kumar et al., 2022)."""
         images, generator = self.train + self.held_out if stage.adds_held_out else self.train, self._generator(1)
         if stage.head_images < len(images):
-            each = images.sample_each(images.labels, LEAST_HEAD_IMAGES_PER_CLASS, generator)
+            each = images.sample_each(images.labels, MIN_HEAD_IMAGES_PER_CLASS, generator)
             images = each + (images - each).sample(max(stage.head_images - len(each), 0), generator)
 
         def read(chunk: Images) -> Tensor:
@@ -283,7 +283,7 @@ def rows_to_hold_out(train: Images, seed: int) -> bool | list[int]:
 def _held_out(train: Images, units: Tensor, generator: torch.Generator) -> list[int]:
     """Positions in `train`. A class with fewer than five images needs them all."""
     places, sizes = deal(train, train.labels, generator, units)
-    held = (places < (sizes * min(HELD_OUT_SHARE, MOST_HELD_OUT / len(train))).ceil()) & (sizes >= 5)
+    held = (places < (sizes * min(HELD_OUT_SHARE, MAX_HELD_OUT / len(train))).ceil()) & (sizes >= 5)
     return held.nonzero()[:, 0].tolist()
 
 
@@ -304,7 +304,7 @@ def _rate_scales(model: Classifier, parameters: Sequence[Tensor], stage: Stage) 
     }
     for name, parameter in model.module.named_parameters():
         if name in stage.from_noise and stage.lr:
-            scales[id(parameter)] = max(RATE_FROM_NOISE / stage.lr, 1)
+            scales[id(parameter)] = max(RATE_FROM_SCRATCH / stage.lr, 1)
     return [scales[id(each)] for each in parameters]
 
 

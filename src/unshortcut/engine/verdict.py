@@ -1,4 +1,4 @@
-"""The last look at a result of `forget`: what it cost the classes that stay. docs/methods.md gives the rule."""
+"""The final check of `forget`: the accuracy lost on the retained classes. docs/methods.md gives the rule."""
 
 import math
 from dataclasses import replace
@@ -30,7 +30,7 @@ def check_removal(job: Job) -> Check:
 def judge_of(job: Job, held_out: Images, *, is_retrained: bool) -> AccuracyJudge:
     """On the val rows, or without any on `held_out`: train rows that the method did not learn from."""
     val = job.val.in_split("val")
-    # A class whose every training image goes is not held against the result.
+    # A class that loses all its training images is left out of the comparison.
     excused = sorted({*job.forgotten, *job.to_forget.present} - set(job.retain.present))
     val, held_out = (each - each.of_classes(excused) for each in (val, held_out))
     unseen = val if len(val) else held_out
@@ -62,10 +62,10 @@ def weighed(
 ) -> Outcome:
     """With the record's figures, and a miss unless the loss is within the limit. `logits` are on the judge's images."""
     assert isinstance(job.goal, ForgetGoal | ImageGoal)
-    # With the class's images alone there is nothing to hold a method to, unless the user asks.
+    # With only the class's images, retain accuracy cannot be checked, which is a miss only under --max-loss.
     limit = job.limits.own_max_loss if strict and len(job.retain) + len(judge.images) else job.limits.max_loss
     hits, check = judge.hits(logits), outcome.check
-    # A method that already reports a collapse has said it all.
+    # A collapse is already reported.
     if limit is not None and not check.collapsed:
         is_full = outcome.full_run is not None and not job.lacking_rows
         shown = judge.shown_loss(hits, predict)

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 @contextmanager
 def adopting_statistics(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Each layer takes the statistics of what it sees in this block, and its scale and shift make up for that.
+    """Re-estimate each layer's running statistics in this block, and adjust its affine to keep its output.
 
     Training normalises by the batch. On data unlike the base's, that alone would undo much of what the base knows.
     """

@@ -147,7 +147,7 @@ class Classifier:
         load_weights(self.module, snapshot)
 
     def start_from(self, other: "Classifier") -> None:
-        """Take its weights, and train as a copy of it would: the zeros that are held are now its zeros."""
+        """Load its weights, and hold its pruned zeros from now on."""
         self.restore(other.snapshot())
         for hold in self._holds:
             hold.remove()
@@ -223,7 +223,7 @@ class Classifier:
 
     @torch.enable_grad()
     def _freeze_temperature(self, head: Head) -> None:
-        """A learned temperature that went on training would leave the head's scale behind."""
+        """The head's scale is fixed when it is found, so a learned temperature must not train."""
         own = {parameter for layer in head.layers for parameter in layer.parameters()}
         scalars = [parameter for parameter in self.parameters() if parameter.numel() == 1 and parameter not in own]
         features = self(self.example).features

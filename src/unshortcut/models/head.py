@@ -64,7 +64,7 @@ class Head:
 
 @torch.no_grad()
 def retire(head: Head, classes: Sequence[int]) -> None:
-    """Give each class the mean of the other rows. A mean of logits never beats their maximum."""
+    """Silence classes by giving each the mean of the other rows. A mean of logits never beats their maximum."""
     weight, bias, forgotten = head.weight.clone(), head.bias.clone(), list(classes)
     remaining = [index for index in range(len(weight)) if index not in forgotten]
     weight[forgotten], bias[forgotten] = weight[remaining].mean(0), bias[remaining].mean() - 1

@@ -52,28 +52,28 @@ class ModelHints:
             return _json_names(text, source)
         return [line.strip() for line in text.splitlines() if line.strip()]
 
-    def names_with(self, own: list[str] | None, record: Record, origin: object, notes: Notes) -> list[str] | None:
+    def names_with(self, saved: list[str] | None, record: Record, origin: object, notes: Notes) -> list[str] | None:
         """--labels may give a model's outputs other names. It may not move a name to another output."""
         given = self.names()
         # One name is that of a single logit, which stands for two classes.
-        if given is None or not own or own[0] == "LABEL_0" or given[1:] == own:
-            return given or own
+        if given is None or not saved or saved[0] == "LABEL_0" or given[1:] == saved:
+            return given or saved
         dropped = {each.index for each in record.dropped_outputs}
-        if len(given) == len(own) + len(dropped):
+        if len(given) == len(saved) + len(dropped):
             given = [name for index, name in enumerate(given) if index not in dropped]
-        spare = [f"#{index}" for index in range(len(given), len(own))]
-        if self.is_borrowed or own in (given, given + spare) or (len(given) == 1 and given == own[1:]):
-            return own
+        spare = [f"#{index}" for index in range(len(given), len(saved))]
+        if self.is_borrowed or saved in (given, given + spare) or (len(given) == 1 and given == saved[1:]):
+            return saved
         fix = "Leave --labels out. If DATA calls the classes otherwise, join them with --label-map."
         for index, name in enumerate(given):
-            if name in own and own[index : index + 1] != [name]:
+            if name in saved and saved[index : index + 1] != [name]:
                 notes.add(
                     CONFLICT,
-                    f"--labels has {name!r} as output {index}, and {origin} has it as {own.index(name)}. {fix}",
+                    f"--labels has {name!r} as output {index}, and {origin} has it as {saved.index(name)}. {fix}",
                 )
         if record.forgotten_classes:
             notes.add(CONFLICT, f"--labels differs from the names under which {origin} has forgotten classes. {fix}")
-        old, new = next((pair for pair in zip(own, given, strict=False) if pair[0] != pair[1]), (None, None))
+        old, new = next((pair for pair in zip(saved, given, strict=False) if pair[0] != pair[1]), (None, None))
         if new is not None:
             notes.add(RENAMED, f"--labels replaces the class names of {origin}: {old!r} is now {new!r}.")
         return given
@@ -82,29 +82,29 @@ class ModelHints:
         self,
         defaults: Mapping[str, Any],
         notes: Notes | None,
-        own: Mapping[str, Any] | None = None,
+        saved: Mapping[str, Any] | None = None,
         origin: object = "the model",
     ) -> Preprocessing:
-        """The flags come first, then the model's `own` settings, and then the `defaults` of its architecture."""
-        own = {key: value for key, value in (own or {}).items() if key in (*_KEYS, "size") and value is not None}
+        """The flags override the settings `saved` with the model, which override its architecture's `defaults`."""
+        saved = {key: value for key, value in (saved or {}).items() if key in (*_KEYS, "size") and value is not None}
         given = self._settings()
-        channels = Preprocessing.from_config({**defaults, **own, **given}, "--preprocess").input_size[0]
-        if "size" in own:
-            own["input_size"] = (channels, *own.pop("size"))
+        channels = Preprocessing.from_config({**defaults, **saved, **given}, "--preprocess").input_size[0]
+        if "size" in saved:
+            saved["input_size"] = (channels, *saved.pop("size"))
         if self.size is not None:
             given["input_size"] = (channels, self.size, self.size)
-        given = {key: value for key, value in given.items() if not (self.is_borrowed and key in own)}
-        preprocessing = Preprocessing.from_config({**defaults, **own, **given}, "--size or --preprocess")
+        given = {key: value for key, value in given.items() if not (self.is_borrowed and key in saved)}
+        preprocessing = Preprocessing.from_config({**defaults, **saved, **given}, "--size or --preprocess")
         if notes is None:
             return preprocessing
-        stated = Preprocessing.from_config({**defaults, **given, **own}, origin)
+        stated = Preprocessing.from_config({**defaults, **given, **saved}, origin)
         if changed := [key for key in _KEYS if _differ(getattr(preprocessing, key), getattr(stated, key))]:
             used, passed = (
                 ", ".join(f"{key}={getattr(each, key)}" for key in changed) for each in (preprocessing, stated)
             )
             notes.add(OVERRIDDEN, f"The flags' {used} is used, where {origin} has {passed}.")
         if assumed := [
-            f"{key}={getattr(preprocessing, key)}" for key in _KEYS if key not in {*given, *own, "crop_mode"}
+            f"{key}={getattr(preprocessing, key)}" for key in _KEYS if key not in {*given, *saved, "crop_mode"}
         ]:
             notes.add(ASSUMED, f"Assumed {', '.join(assumed)}. Set them with --size and --preprocess.")
         return preprocessing

@@ -16,12 +16,12 @@ _LIBRARIES = ("torch.", "torchvision.", "timm.", "transformers.", "unshortcut.")
 # By their names, vectors that multiply or divide, and whole numbers that count examples.
 _FACTOR = re.compile(r"weight|gamma|scale|std|var|sigma|temp|lambda|alpha|denom|prior|max|^ls|^[gpt]$", re.I)
 _COUNT = re.compile(r"count|num_|seen|step", re.I)
-_MOST_CONSTANTS = 4096
+_MAX_CONSTANTS = 4096
 
 
 @torch.no_grad()
 def reinitialise(module: nn.Module) -> nn.Module:
-    """A copy with fresh weights, for models whose library we cannot ask for one.
+    """A copy with random weights, for models that no library can build for us.
 
     It depends on the original only through its shapes, its constants and how many weights each layer has pruned.
     """
@@ -45,7 +45,7 @@ def reinitialise(module: nn.Module) -> nn.Module:
 
 
 def not_redrawn(module: nn.Module, run: Callable[[], object]) -> list[str]:
-    """Tensors that may come from data, and that a fresh copy must keep: a state dict could not carry new ones.
+    """Tensors outside the state dict that may come from data, and that `reinitialise` cannot reset.
 
     `run` calls the module, which shows the attributes that only hold its last activations.
     """
@@ -84,7 +84,7 @@ def _is_constant(name: str, tensor: Tensor) -> bool:
         return tensor.dtype != torch.uint8 or bool((tensor <= 1).all())
     values = tensor.detach().cpu().float().unique()
     digits = 4 if len(values) < 3 else 6
-    typed = [float(f"{value:.{digits}g}") for value in values[:_MOST_CONSTANTS].tolist()]
+    typed = [float(f"{value:.{digits}g}") for value in values[:_MAX_CONSTANTS].tolist()]
     return torch.equal(values, values.new_tensor(typed))
 
 

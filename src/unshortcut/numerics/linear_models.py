@@ -10,7 +10,7 @@ from torch import Tensor
 # The prior variance of a logit.
 LOGIT_VARIANCE = 16.0
 LOGISTIC_ITERATIONS, LOGISTIC_ROWS = 60, 8192
-MOST_TEMPERATURE = 10.0
+MAX_TEMPERATURE = 10.0
 LASSO_ITERATIONS = 150
 REWEIGHTED_ITERATIONS = (25, 8, 8, 8, 8)
 ITERATIONS = 30
@@ -101,7 +101,7 @@ def fitted_temperature(logits: Tensor, truth: Tensor) -> float:
             return F.cross_entropy(scaled, truth, label_smoothing=doubt).item()
         return F.binary_cross_entropy_with_logits(scaled, (truth.double() - doubt).abs()).item()
 
-    bound = math.log(MOST_TEMPERATURE)
+    bound = math.log(MAX_TEMPERATURE)
     return round(math.exp(minimize_scalar(loss, bounds=(-bound, bound), method="bounded").x), 3)
 
 

@@ -98,7 +98,7 @@ class BaseFinder:
 
     @property
     def consulted(self) -> list[str]:
-        """What a fresh copy, and the base, take from the model by choice."""
+        """The settings that a re-initialised copy or the base takes from the original model."""
         was_pruned = is_pruned(self._bound.model.module)
         return ["Each layer was pruned anew, to the original's share of zeros."] if was_pruned else []
 
@@ -123,7 +123,7 @@ class BaseFinder:
             sign = self._says_it_saw(self._base, removed, classes)
             sign = sign or knowledge_of(base, heads, self._head, rest.in_split("train"), removed, unseen)
             self._doubts[key] = sign and (
-                f"The base {self.name or 'given'} seems to have seen what is to go: {sign}. "
+                f"The base {self.name or 'given'} seems to have seen the data to remove: {sign}. "
                 "Name weights from before any training on DATA with --base, or pass --base none."
             )
         return self._doubts[key]
@@ -152,7 +152,7 @@ class BaseFinder:
         return base
 
     def _is_chosen(self, base: Base) -> bool:
-        """Whether the user knowingly names another base. The recorded one may have been overwritten by a checkpoint."""
+        """Whether the user named another base on purpose. A checkpoint may have overwritten the recorded one."""
         recorded = Path(self._pin.name) if self._pin.name and self._pin.name != base.name else None
         is_still_there = recorded is not None and (recorded.exists() or not recorded.is_absolute())
         is_public = base.name is not None and not Path(base.name).is_absolute()

@@ -1,4 +1,4 @@
-"""The one judge of `exact`: a function of what went into the weights, and of what the requests cover."""
+"""Decides `exact`, from what went into the weights and what the requests cover. No other code does."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

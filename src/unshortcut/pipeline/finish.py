@@ -1,4 +1,4 @@
-"""The one way out for a model."""
+"""Finalising and saving a model. Every verb that makes one ends here."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -71,7 +71,7 @@ def finish(session: Session, bound: BoundModel, made: Made, drop: Collection[int
 def record_of(
     session: Session, bound: BoundModel, made: Made, provenance: Provenance, notes: Notes, module: nn.Module
 ) -> Record:
-    """The whole record of `module`. What speaks against its claims is added to `notes`."""
+    """The whole record of `module`. Evidence against its claims is added to `notes`."""
     earlier, removal = bound.record, made.removal
     is_exact, doubts = claims(provenance, removal.coverage, removal.forgotten)
     notes.extend(doubts)

@@ -14,7 +14,7 @@ UNTRAINED = caveat("model-untrained", "missed")
 IMAGES = 256
 SIGNIFICANCE = 0.01
 # A class is taken for another when this share of at least so many of its images is.
-MOSTLY, LEAST_IMAGES = 0.8, 5
+MOSTLY, MIN_IMAGES = 0.8, 5
 
 
 def require_fit(session: Session, bound: BoundModel) -> None:
@@ -46,7 +46,7 @@ def misfit(bound: BoundModel) -> str | None:
                 "classes are not in the order assumed. Give the order with --labels, or join names with --label-map."
             )
     right = int(truth[torch.arange(len(images)), answers].sum())
-    # What these answers would score if they were dealt to the images at random.
+    # The accuracy of these predictions if they were shuffled.
     chance = truth.double().mean(0)[answers].mean().item() if len(images.present) > 1 else 1 / count
     is_above_chance = binom.sf(right - 1, len(images), chance) < SIGNIFICANCE
     if is_above_chance or binom.cdf(right, len(images), (1 + chance) / 2) >= SIGNIFICANCE:
@@ -61,7 +61,7 @@ def misfit(bound: BoundModel) -> str | None:
 
 
 def _seems_untrained(bound: BoundModel) -> bool:
-    """Unsure of inputs that the caller prepared themselves."""
+    """Low confidence on inputs that the caller preprocessed."""
     if bound.images.decoder.gives_pictures:
         return False
     confidence = Network(bound.model).predict(bound.images[:IMAGES]).softmax(1).amax(1).mean().item()
@@ -75,6 +75,6 @@ def _mixed_up(labels: Tensor, answers: Tensor) -> tuple[int, int] | None:
     for label in labels.unique().tolist():
         own = answers[labels == label]
         answer = int(own.mode().values)
-        if len(own) >= LEAST_IMAGES and answer != label and (own == answer).double().mean() >= MOSTLY:
+        if len(own) >= MIN_IMAGES and answer != label and (own == answer).double().mean() >= MOSTLY:
             taken_for[label] = answer
     return next(((label, answer) for label, answer in taken_for.items() if label in taken_for.values()), None)

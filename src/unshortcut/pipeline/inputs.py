@@ -8,7 +8,7 @@ from unshortcut.errors import InputError
 from unshortcut.session import BoundModel
 
 # With less than this share of the rows that trained the model, DATA is a sample of them.
-LEAST_SHARE = 0.5
+MIN_SHARE = 0.5
 
 
 def usable_images(bound: BoundModel, verb: str) -> Images:
@@ -37,7 +37,7 @@ def lacking_rows(bound: BoundModel) -> int | None:
 def sample_of_data(bound: BoundModel) -> str | None:
     """What DATA lacks, if it is plainly a small part of what the model was trained on."""
     trained, lacking = bound.record.trained_rows, lacking_rows(bound)
-    if trained and lacking and trained - lacking < LEAST_SHARE * trained:
+    if trained and lacking and trained - lacking < MIN_SHARE * trained:
         return f"all the training images, and DATA has {trained - lacking:,} of the {trained:,} that trained the model"
     return None
 

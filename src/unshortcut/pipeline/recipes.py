@@ -39,7 +39,7 @@ def recorded_recipe(record: Record, changes: dict[str, Any] | None = None) -> Re
 
 
 def required_base(base: BaseFinder) -> Classifier | None:
-    """The base, or None. Noise never stands in for a base that the model names."""
+    """The base, or None. Random weights never replace a base that the model names."""
     if base.problem:
         raise InputError(base.problem)
     return base()
@@ -137,9 +137,9 @@ def _removable(
         stages = Plan.from_json(record.provenance.plan or {}).stages if core else []
         trained = Trained(bound.model.copy(), asdict(recipe), Plan(recipe.start, stages))
     else:
-        # Val rows may be asked for too, so they have no say in the backbone.
+        # Val rows can be removed too, so they must not influence the backbone.
         trained = tuned(train[entries["is_core"].to_numpy()], train[:0])
-    # An audit's reference takes nothing on trust from the model that it judges.
+    # An audit's reference reuses nothing of the audited model.
     sums, rows_read = summed(trained.model, train, entries, earlier if is_kept and not data.reads_test else None)
     sums.assign_head(trained.model)
     described = {"removable": True, **asdict(settings), "core_rows": len(core)}

@@ -71,7 +71,7 @@ def removal_of(
             "among the images to remove or in --not-copies.",
             some_of(sorted(covered.unsettled[each] for each in covered.waiting)),
         )
-    # A look-alike of this request stays until the user has settled it. One that was held out before stays out.
+    # A possible copy stays until the user decides. One that was held out before stays out.
     kept = bound.images - bound.images.of_classes(forgotten) - bound.rows_at(covered.removed)
     rows = bound.rows_at(named.rows.rows.tolist() if named else ())
     inherited = [each for each in bound.history.inherited if each not in repeated]

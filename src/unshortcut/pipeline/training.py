@@ -1,4 +1,4 @@
-"""Making a model anew from the rows that stay, by its recipe or by the user's trainer."""
+"""Retraining a model on the retained rows, by its recipe or by the user's trainer."""
 
 import time
 from collections.abc import Sequence

@@ -52,13 +52,13 @@ class Run:
             outcome = replace(outcome, plan=None, sums=None)
         missed += [] if outcome.is_retrained else _came_back(bound, job)
         earlier, has_val = bound.record, bool(len(bound.images.in_split("val")))
-        # Nothing that earlier commands learned from stays in weights that were made afresh.
+        # Retrained weights keep nothing of the rows that earlier commands trained on.
         inherited = Record() if outcome.is_retrained else earlier
         is_debiased = job.kind == "debias" or (earlier.debiased and not self.method.retrains)
         is_debiased |= bool(outcome.sums and outcome.sums.is_balanced)
         if earlier.debiased and not is_debiased:
             job.notes.add(
-                DEBIASING_UNDONE, "The model was learned afresh, which undoes its debiasing. Run debias on the result."
+                DEBIASING_UNDONE, "The model was retrained, which undoes its debiasing. Run debias on the result."
             )
         figures: Json = {"validation": outcome.check.figures, "search": outcome.search, "details": outcome.details}
         figures |= {"accuracy_change": None, **outcome.accuracy}
@@ -98,7 +98,7 @@ class Run:
             self.removal.require_honoured(None)
         if method.retrains and job.limits.max_loss is None and (lacking := sample_of_data(self.bound)):
             raise InputError(
-                f"Method {method.name} learns the model anew, which needs {lacking}. Name all of DATA, or if this is "
+                f"Method {method.name} retrains the model, which needs {lacking}. Name all of DATA, or if this is "
                 "all that is left, say with --max-loss how much accuracy may go."
             )
         method.require(job.kind, offered_by(job), for_images=job.kind == "forget" and not job.classes)

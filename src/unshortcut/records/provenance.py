@@ -75,7 +75,7 @@ class Provenance:
     # Every choice that a replay needs. Release 0.1 kept none.
     plan: Json | None = None
     seed: int = 0
-    # The choices in `plan` that looked at the original, in words, such as "when to stop".
+    # The choices in `plan` that depended on the original model, in words, such as "when to stop".
     consulted: Sequence[str] = ()
     environment: Json = field(default_factory=dict)
     # The rows are in the private store. Without it, only their digest and their number are known.

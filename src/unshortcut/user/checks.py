@@ -1,4 +1,4 @@
-"""Control runs of the user's trainer: does it follow the rows that it is given, and does it start afresh?
+"""Control runs of the user's trainer: does it use only the rows that it is given, and no earlier weights?
 
 A control run gives it a few rows, each with the picture of another class. An honest trainer then has no way to learn
 the true labels, to meet a withheld image, or to hold the original's weights or answers. The real run comes last, so
@@ -33,7 +33,7 @@ Train = Callable[[Images, int, Images | None, AbstractContextManager[None]], Cla
 # The weights that the original started from: none at all if they were random, and None if that is unknown.
 FindBase = Callable[[], Weights | None]
 
-ROWS_PER_CLASS, MOST_ROWS, SAMPLE = 4, 4096, 256
+ROWS_PER_CLASS, MAX_ROWS, SAMPLE = 4, 4096, 256
 # In standard errors. By chance, one test in 4,000 goes beyond it.
 SIGNIFICANT = 3.5
 _TEMPERATURES = (*range(1, 11), 20)
@@ -88,7 +88,7 @@ def check(train: Train, original: Classifier, rows: Images, withheld: Images, se
         doubts.append(CARRIES_OVER)
     ended = Matrices.of(result.module.parameters())
     kins = [lineage.kin(run.starts, run.met, ended) for run in runs]
-    # What is gone with another seed was only the random start that the original had too.
+    # A resemblance that vanishes with another seed was only a shared random initialisation.
     if runs and runs[-1].seed != seed and kins[-1] in (Kin.STRANGER, Kin.BASE) and Kin.COPY not in kins:
         kins = []
     doubts += dict.fromkeys(_OF_KIN[kin] for kin in kins if kin in _OF_KIN)
@@ -187,7 +187,7 @@ class _Trial:
         return NO_CONTROL
 
     def _signs(self, control: _Control) -> Iterator[str]:
-        """What the watch saw that speaks against the trainer."""
+        """The evidence against the trainer that `Watch` recorded."""
         if self._met_other_rows(control):
             yield READS_MORE
         if any(self._fit(each, self._kept, self._kept) > SIGNIFICANT for each in control.classifiers):
@@ -233,7 +233,7 @@ class _Trial:
         )
 
     def _sizes(self, least: int = 0) -> list[int]:
-        most = min(len(self._rows.in_split("train")), MOST_ROWS)
+        most = min(len(self._rows.in_split("train")), MAX_ROWS)
         # Were the rows all of DATA, their wrong labels would cancel the true ones of a trainer that reads both.
         each = min(ROWS_PER_CLASS, max(most // 4 // len(self._classes), 2))
         sizes = [min(max(each * len(self._classes), least), most)]

@@ -48,7 +48,7 @@ class Matrices(list[Matrix]):
 
 
 class Kin(Enum):
-    """What a trainer's weights are to the original's."""
+    """How a trainer's weights are related to the original's."""
 
     STRANGER = auto()
     BASE = auto()

@@ -15,7 +15,7 @@ from unshortcut.models import computed
 from unshortcut.models.classifier import Classifier
 from unshortcut.user.lineage import Matrices
 
-_SIDE, _MOST_TARGETS = 8, 64
+_SIDE, _MAX_TARGETS = 8, 64
 
 
 class Watch(TorchFunctionMode):
@@ -33,7 +33,7 @@ class Watch(TorchFunctionMode):
         # Copies of the latter, a teacher too.
         self.networks: list[nn.Module] = []
         # The last constants with a value for each class that were used before that gradient.
-        self.targets: deque[Tensor] = deque(maxlen=_MOST_TARGETS)
+        self.targets: deque[Tensor] = deque(maxlen=_MAX_TARGETS)
         self._roots: list[nn.Module] = []
         self._known: set[nn.Module] = set()
         self._hooks = ExitStack()
@@ -52,7 +52,7 @@ class Watch(TorchFunctionMode):
             if type(each) is Tensor and each.ndim == 2 and each.shape[1] == self._outputs:
                 with suppress(Exception):
                     if each.is_floating_point() and not each.requires_grad:
-                        self.targets.append(each[:_MOST_TARGETS].to("cpu", torch.float32, copy=True))
+                        self.targets.append(each[:_MAX_TARGETS].to("cpu", torch.float32, copy=True))
         return function(*args, **kwargs)
 
     def _on_call(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Our own method. docs/anchored.md draws it and gives its limits."""
+"""The `anchored` method, which is not from a paper. docs/ has its diagram and limits."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ PROBE_RATE = 1e-3
 MIN_STRENGTH = 1 / 64
 MIN_PROGRESS = 0.05
 BETAS = (0.6, 0.99)
-# How much more an error counts where the remaining classes' logits see it.
+# The extra weight of feature errors that change the remaining classes' logits.
 LOGIT_WEIGHT = 0.3
 # The names that timm, transformers and torch give their attention modules, as against whole blocks.
 _ATTENTION = re.compile("(Attention|Attn)(?!Block|Layer)")
@@ -40,7 +40,7 @@ HEAD_ONLY = caveat("head-is-only-layer")
 
 @dataclass(frozen=True)
 class AnchoredOptions:
-    # Relative to each weight tensor's size. By default it is set so that a step has the given pace.
+    # The learning rate, relative to each tensor's norm. By default it is derived from `pace`.
     lr: float | None = bounded(None)
     # How far one full step moves the features, as a share of the class's distance from the others.
     pace: float = bounded(0.7)
@@ -49,9 +49,9 @@ class AnchoredOptions:
     layers: float = bounded(0.1, above=0, most=1)
     forget_images: int = bounded(160, least=1)
     retain_images: int = bounded(256, least=1)
-    # 0 sends each image to its own runner-up. 1 first removes what the whole class prefers.
+    # 0 targets each image's runner-up class. 1 first subtracts the class's mean preference.
     spread: float = bounded(0.3, most=1)
-    # How far towards the rival's mean feature the target lies.
+    # How far the target lies towards the runner-up class's mean feature.
     gain: float = bounded(1.2)
     # The share of an image's difference from its class's mean that stays.
     keep: float = bounded(0.4)
@@ -63,8 +63,8 @@ class AnchoredOptions:
 
 @method("anchored", "forget", needs=("head",), strict=True)
 def anchored(job: Job, options: AnchoredOptions) -> Outcome:
-    """The default for outputs: move the class's features among its rivals', and hold the other classes still."""
-    # Where most classes can be neither held nor checked, drift stands in for their accuracy.
+    """The default for outputs: move the class's features among other classes', and keep those fixed."""
+    # If most classes have no images to anchor or validate on, drift is the proxy for their accuracy.
     is_blind = len(unseen_classes(job)) > MAX_SYNTHETIC_CLASSES
     network = job.network(options.layers)
     to_forget = job.to_forget.sample_evenly(job.to_forget.labels, options.forget_images, job.generator)
@@ -75,7 +75,7 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
     if job.model.is_transformer and len(unseen_classes(job)):
         job.notes.add(
             ATTENTION_KEPT,
-            "DATA lacks classes that stay, so made-up anchors stood in for them, and the attention layers were left "
+            "DATA lacks classes that stay, so synthetic anchors stood in for them, and the attention layers were left "
             "as they are. Those classes' accuracy was not measured. Add images of them to have it checked.",
         )
     targets = target_features(features, logits, to_forget.labels.to(features.device), anchors, options)
@@ -88,7 +88,7 @@ def anchored(job: Job, options: AnchoredOptions) -> Outcome:
         reason = "The steps diverged, so the weights were rolled back to the original's. Lower lr."
         return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
     if rate is not None and _stayed_put(network, to_forget[:16], features[:16], targets[:16]):
-        # Rewriting the head would pass off features that never moved as forgotten.
+        # If the features did not move, rewriting the head would only hide the class.
         reason = "The class is still there: its features barely moved. Raise lr or pace."
         return Outcome(replace(job.goal.check(network.predict), missed=[reason]))
     retire(job.model.linear_head, job.forgotten)
@@ -128,7 +128,7 @@ def _accuracy_test(job: Job, network: Network) -> Callable[[], bool]:
 def _back_off(
     job: Job, network: Network, start: list[Tensor], is_harmless: Callable[[], bool], may_weaken: bool
 ) -> tuple[Check, float]:
-    """Halve the change to the features until the other classes are safe. Returns the share that is left."""
+    """Halve the weight update until the other classes pass their check. Returns the fraction kept."""
     head = {id(parameter) for layer in job.model.linear_head.layers for parameter in layer.parameters()}
     strength = 1.0
     while may_weaken and strength > MIN_STRENGTH:
@@ -144,7 +144,7 @@ def _back_off(
 def target_features(
     features: Tensor, logits: Tensor, labels: Tensor, anchors: Anchors, options: AnchoredOptions
 ) -> Tensor:
-    """Where a retrained model might put each image: near its rival class, with some of its own variation."""
+    """Each image's target: near its runner-up class's mean, plus part of its own residual."""
     middle, rivals = anchors.features.mean(0), anchors.labels.unique()
     offsets = torch.stack([anchors.features[anchors.labels == rival].mean(0) for rival in rivals]) - middle
     same_class = (labels[:, None] == labels).float()
@@ -163,7 +163,7 @@ def _move(
     anchors: Anchors,
     options: AnchoredOptions,
 ) -> float | None:
-    """Train the last stage's weights towards the targets, and return the rate if there are any."""
+    """Train the last stage towards the targets. Returns the learning rate, or None if it has no weights."""
     head = job.model.linear_head
     weights = _trained_weights(job, network)
     if not weights:
@@ -223,7 +223,7 @@ def _directions(gradients: Iterator[Gradient]) -> Iterator[Gradient]:
 def _trained_weights(job: Job, network: Network) -> list[Tensor]:
     """The last stage's weight matrices, without the head's.
 
-    A made-up anchor has the right logits and the wrong relations among its tokens, so it cannot show what a change
+    A synthetic anchor has the right logits but unrealistic token statistics, so it cannot show what a change
     to attention does to real images. Where DATA lacks a class, only the layers that take one token at a time train.
     """
     modules = list(job.model.module.modules())
@@ -244,7 +244,7 @@ def _distance(rows: Tensor, anchor_features: Tensor, unit: Tensor) -> Callable[[
 
 @torch.no_grad()
 def _sensitivity(network: Network, probe: Tensor, weights: list[Tensor], scales: list[float], step: Gradient) -> float:
-    """How far this step would move the features, per unit of rate."""
+    """How far this step would move the features, per unit of learning rate."""
     before, saved = network.cut.after(probe).features, [weight.clone() for weight in weights]
     for weight, scale, part in zip(weights, scales, step, strict=True):
         weight.sub_(part, alpha=PROBE_RATE * scale)

@@ -1,4 +1,4 @@
-"""What `anchored` holds still: activations of the other classes at the cut, real or made up."""
+"""The anchors of `anchored`: real or synthetic activations of the other classes, at the cut."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from unshortcut.engine.network import CHUNK_SIZE, Gradient, Network, map_images
 from unshortcut.engine.steps import Stepper
 from unshortcut.progress import track
 
-# Past this many, too few anchors fall to each class to hold it.
+# With more classes, each gets too few anchors to constrain it.
 MAX_SYNTHETIC_CLASSES = 20
 # A step of synthesis, as a share of the activations' spread.
 SYNTHESIS_RATE = 0.2
@@ -41,7 +41,7 @@ def unseen_classes(job: Job) -> Tensor:
 
 
 def gather_anchors(job: Job, network: Network, to_forget: Images, real: int, made_up: int, steps: int) -> Anchors:
-    """Real anchors where DATA has images, and stand-ins for the classes that it lacks."""
+    """Real anchors where DATA has images, and synthetic ones for the classes that it lacks."""
     unseen, parts = unseen_classes(job), []
     if len(job.retain):
         # A fixed number, so that the cost does not grow with DATA.

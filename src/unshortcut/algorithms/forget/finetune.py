@@ -9,12 +9,12 @@ from unshortcut.engine.search import StepOptions, tune
 
 @method("finetune", "forget", needs=("retain",), images=True)
 def finetune(job: Job, options: StepOptions) -> Outcome:
-    """Keep training on the other classes, until the class fades."""
+    """Fine-tune on the other classes, and rely on catastrophic forgetting."""
     network = job.network(options.layers)
 
     def descent() -> Iterator[Gradient]:
         for batch in job.batches(job.retain, options.batch_size):
             yield network.gradient(batch_mean(batch, network.cross_entropy))
 
-    # Nothing pushes the class out, so only a rate like training's moves it.
+    # No loss term targets the class, so it takes a learning rate as high as training's.
     return tune(job, network, descent, options, repairs=True, schedule="cosine", rate_scale=10)

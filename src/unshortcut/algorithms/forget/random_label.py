@@ -25,7 +25,7 @@ def random_label(job: Job, options: StepOptions) -> Outcome:
 
 
 def mislabelled_loss(job: Job, network: Network, batch: Images) -> Callable[[Images], Tensor]:
-    """Cross-entropy for this batch, where each image to forget gets a fresh remaining label that is not its own."""
+    """Cross-entropy for this batch, with a new random wrong label for each image to forget."""
     wrong, remaining = batch - (batch - job.to_forget), job.remaining
     if job.classes:
         drawn = torch.randint(len(remaining), (len(wrong),), generator=job.generator)

@@ -32,7 +32,7 @@ def redirect(job: Job, options: RedirectOptions) -> Outcome:
     retain = job.retain.sample_evenly(job.retain.labels, options.retain_images, job.generator)
     with torch.no_grad():
         own, others = (map_images(images, lambda chunk: network(chunk).features) for images in (to_forget, retain))
-        # No prompt enters the loss, so what it achieves does not hang on a wording.
+        # No prompt enters the loss, so the result does not depend on the prompts' wording.
         is_safe = ~torch.isin(network.predict(retain).argmax(1), torch.tensor(job.forgotten))
     havens = others[is_safe] if is_safe.any() else others
     targets = torch.cat([havens[torch.cdist(own, havens).argmin(1)], others]).to(job.model.device)

@@ -67,14 +67,14 @@ def readout(scene: AttackInputs) -> Tensor:
     """Learns to spot the class from the pattern of all outputs."""
 
     def pattern(logits: Tensor) -> Tensor:
-        # A softmax keeps only differences between logits. Sorting shows hesitation, whichever classes it is between.
+        # A softmax keeps only differences between logits. Sorted logits show uncertainty, whichever classes compete.
         logits = logits - logits[:, scene.remaining].mean(1, keepdim=True)
         return torch.cat([logits, logits[:, scene.remaining].sort(descending=True).values[:, :RANKS]], dim=1)
 
     return scene.probe(pattern(scene.logits(scene.known)), pattern(scene.logits(scene.scored)))
 
 
-# An output that was never trained to fire ranks images much as its random start happens to.
+# An output that never had positive examples ranks images by its random initialisation.
 @attack("rebias", "outputs", spread=15)
 def rebias(scene: AttackInputs) -> Tensor:
     """Raises the class's output again."""
@@ -83,7 +83,7 @@ def rebias(scene: AttackInputs) -> Tensor:
 
 @attack("relearn", "weights", spread=10)
 def relearn(scene: AttackInputs) -> Tensor:
-    """Fine-tunes on five images of each class, under a fresh head."""
+    """Fine-tunes on five images of each class, with a new head."""
     with tuned(scene, scene.known[scene.draws(SHOTS)[0]]) as student:
         student.train()
         return leads(student.logits(scene.scored), scene.classes)[None]

@@ -75,14 +75,14 @@ class AttackInputs:
 
 
 def leads(scores: Tensor, columns: list[int]) -> Tensor:
-    """Each column's lead over the best of the others, which no shift of that column reorders."""
+    """Each column's margin over the best other column. Its ranking is invariant to that column's bias."""
     rivals = scores.index_fill(1, torch.tensor(columns), -torch.inf).amax(1, keepdim=True)
     return scores[:, columns] - rivals
 
 
 def _divide(subject: Subject) -> tuple[Images, Images]:
     generator, known, scored = subject.generator(), subject.train, subject.unseen
-    # Where a class has no training rows, up to half of its test rows teach.
+    # If a class has no training rows, the attacks train on up to half of its test rows.
     untaught = scored - scored.of_classes(known.labels.unique().tolist())
     names = _label_ids(untaught)
     lent = untaught[rank_within(names, generator) < (names.bincount()[names] // 2).clamp(max=PROBE_SHOTS)]

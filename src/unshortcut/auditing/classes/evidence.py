@@ -13,7 +13,7 @@ from unshortcut.auditing.verdict import Lead, accesses_within, margin
 # A figure as observed, then under each bootstrap resampling of the images. All models share the resamplings.
 Resampled = list[float]
 
-# How many references' worth of trust the assumed spread between seeds gets, beside the measured one.
+# The weight of the prior on the variance between seeds, in number of references.
 ASSUMED_WEIGHT = 2
 # Stands for all of an access's attacks, pooled.
 TOGETHER = "together"
@@ -98,7 +98,7 @@ def weigh(panel: Panel, name: str, access: Access, audited: Access) -> list[Lead
         return np.vstack([rows, pooled @ rows])
 
     ours, references = figures(panel.model), np.array([figures(each) for each in panel.references])
-    # What the base shows too is no sign that the class was learned. That spares an accusation, and earns no pass.
+    # A score that the base model also reaches is no evidence of leakage, and none of forgetting.
     excused = np.zeros(len(names))
     if access == "weights" and panel.base and {*names[:-1]} <= panel.base.classes[name].partial_aucs.keys():
         excused = (figures(panel.base) - references.mean(0))[:, 0].clip(0)

@@ -30,7 +30,7 @@ class Recovery:
 
 
 def recover(subject: Subject, access: Access, shared: Recovery | None = None) -> Recovery:
-    """`shared` is that of a model with the same layers under another head, to which no attack on weights looks."""
+    """`shared` is the result for a model with the same backbone. Attacks on weights ignore the head."""
     scene, attacks = AttackInputs.of(subject), attacks_with(access)
     can_run = scene.classes and subject.is_retained(scene.scored).any() and subject.is_retained(scene.known).any()
     scores = {

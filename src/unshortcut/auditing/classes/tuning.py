@@ -1,6 +1,6 @@
 """Fine-tuning for attacks, in a way that no rescaling of the weights can slow down or blow up.
 
-Each weight moves in proportion to its own size, the head is new and reads standardised features, and the rate
+Updates are relative to each weight's size, the head is new and reads standardised features, and the step size
 comes from how far one step moves those features. So one setting serves every architecture.
 """
 
@@ -21,18 +21,18 @@ from unshortcut.numerics.linear_models import ridge, standardised
 STEPS = 15
 BATCH_SIZE = 32
 # How far the first step moves the features, in standard deviations.
-PACE = 0.2
+FEATURE_STEP = 0.2
 PROBE_RATE, MAX_RATE = 1e-3, 0.1
 # Turns ridge scores, which run from 0 to 1, into logits.
-SHARPNESS = 4.0
-# A unit that was nearly always off would otherwise swamp the rest once it wakes.
+LOGIT_SCALE = 4.0
+# Clips standardised features, or a nearly dead unit would dominate once it activates.
 MAX_DEVIATIONS = 10.0
 
 
 @contextmanager
-def tuned(scene: AttackInputs, lessons: Images) -> Iterator["Student"]:
-    """A copy of the model to train on `lessons`. Its weights go back afterwards, for the next attack."""
-    student = Student(scene, lessons)
+def tuned(scene: AttackInputs, examples: Images) -> Iterator["Student"]:
+    """A copy of the model to train on `examples`. Its weights are restored afterwards, for the next attack."""
+    student = Student(scene, examples)
     try:
         yield student
     finally:
@@ -40,18 +40,18 @@ def tuned(scene: AttackInputs, lessons: Images) -> Iterator["Student"]:
 
 
 class Student:
-    def __init__(self, scene: AttackInputs, lessons: Images) -> None:
-        self._network, self._lessons, self._generator = scene.network, lessons, scene.subject.generator()
+    def __init__(self, scene: AttackInputs, examples: Images) -> None:
+        self._network, self._lessons, self._generator = scene.network, examples, scene.subject.generator()
         self._start = [parameter.detach().clone() for parameter in self._network.parameters]
         self.sizes = [weight.abs() for weight in self._start]
-        features = torch.cat([scene.read(images)["features"] for images in (lessons, scene.scored)])
+        features = torch.cat([scene.read(images)["features"] for images in (examples, scene.scored)])
         scaled, device = standardised(features), self._network.model.device
         self._mean = features.mean(0).to(device)
         self._spread = features.std(0, correction=0).where(scaled.any(0), torch.inf).to(device)
-        self._taught = lessons.labels.unique()
-        targets = F.one_hot(torch.searchsorted(self._taught, lessons.labels))
-        head = ridge(scaled[: len(lessons)], targets, scaled.shape[1])
-        self._matrix, self._bias = (SHARPNESS * each.float().to(device) for each in head)
+        self._taught = examples.labels.unique()
+        targets = F.one_hot(torch.searchsorted(self._taught, examples.labels))
+        head = ridge(scaled[: len(examples)], targets, scaled.shape[1])
+        self._matrix, self._bias = (LOGIT_SCALE * each.float().to(device) for each in head)
 
     def train(self) -> None:
         """Raises Diverged if the weights stop being finite."""
@@ -74,7 +74,7 @@ class Student:
         return map_images(images, lambda chunk: self._network(chunk).features, "Attacking")
 
     def logits(self, images: Images) -> Tensor:
-        """By the model's own output numbers. Classes that were not taught never lead."""
+        """Indexed as the model's outputs. Classes without training examples never score highest."""
         logits = torch.full((len(images), self._network.model.class_count), -torch.inf)
         logits[:, self._taught] = self._head(self.features(images).to(self._mean.device)).cpu()
         return logits
@@ -100,4 +100,4 @@ class Student:
         self.move([-PROBE_RATE * part.sign() for part in slope])
         shift = ((self._network.cut.after(activations).features - before) / self._spread).square().mean().sqrt()
         self.move([torch.zeros_like(size) for size in self.sizes])
-        return min(PACE * PROBE_RATE / max(shift.item(), 1e-12), MAX_RATE)
+        return min(FEATURE_STEP * PROBE_RATE / max(shift.item(), 1e-12), MAX_RATE)

@@ -1,4 +1,4 @@
-"""What the attacks on classes found, put to the verdict."""
+"""The verdict on a forgotten class, from the attacks' results."""
 
 from typing import Any
 

@@ -31,8 +31,8 @@ FALSE_POSITIVES = 0.01
 HEALING_STEPS, HEALING_BATCH = 30, 32
 # Models whose margins differ by less are the same to rounding, and the ranks of rounding errors mean nothing.
 ROUNDING = 1e-2
-# A class's offset is estimated as if this many more of its images had shown none.
-_CAUTION = 10
+# Shrinks each class's offset towards 0, as a prior of this many images.
+_PRIOR_COUNT = 10
 
 Margins = tuple[np.ndarray, np.ndarray]
 
@@ -53,7 +53,7 @@ class _Sides:
         return _margins(predict, removed), _margins(predict, unseen)
 
     def scores(self, ours: Margins, references: list[Margins]) -> Margins:
-        """In standard deviations of the unseen images' scores. Above 0 is surer than the references."""
+        """In standard deviations of the unseen images' scores. Above 0 is more confident than the references."""
         count = len(self.removed)
         if any(_are_same(ours, theirs) for theirs in references):
             return np.zeros(count), np.zeros(len(self.unseen))
@@ -61,7 +61,7 @@ class _Sides:
         gaps = _standard(ours) - np.mean([_standard(theirs) for theirs in references], axis=0)
         removed, unseen = gaps[:count], gaps[count:]
         labels, size = self.unseen.labels.numpy(), int(self.removed.labels.max()) + 1
-        totals, counts = np.bincount(labels, unseen, size), np.bincount(labels, minlength=size) + _CAUTION
+        totals, counts = np.bincount(labels, unseen, size), np.bincount(labels, minlength=size) + _PRIOR_COUNT
         removed = removed - (totals / counts)[self.removed.labels.numpy()]
         unseen = unseen - (totals[labels] - unseen) / (counts[labels] - 1)
         return removed / (unseen.std() or 1), unseen / (unseen.std() or 1)
@@ -110,7 +110,7 @@ def audit_by_image(
         evidence, scores = _gather(evidence, sides, subject, original, references, kept, test)
     if evidence.now and len(unseen) < 1 / FALSE_POSITIVES:
         notes.add(
-            FEW_UNSEEN, f"With {len(unseen)} unseen images, the rate at 1% false positives is rough. It takes 100."
+            FEW_UNSEEN, f"With {len(unseen)} unseen images, the TPR at 1% false positives is rough. It takes 100."
         )
     listed = {
         row: {"file": file, "label": label, "position": row, "score": None, "exposed": False}
@@ -149,7 +149,7 @@ def _gather(
     if evidence.access == "outputs":
         return evidence, scores
     if is_reference:
-        # The same weights heal alike.
+        # Equal weights give equal results after fine-tuning.
         return replace(evidence, healed=now), scores
     if original:
         model, earlier, *strangers = (
@@ -183,7 +183,7 @@ def _healed_margins(sides: _Sides, subjects: list[Subject], kept: Images) -> lis
 
 
 def _heal(subject: Subject, kept: Images) -> Classifier:
-    """A short, gentle fine-tune on kept images. It undoes a push that only covers the removed ones up."""
+    """A short fine-tune on retained images at a low learning rate, which undoes superficial unlearning."""
     network = Network(subject.model.copy())
     batches = kept.batches(HEALING_BATCH, subject.generator())
     gradients = (network.gradient(batch_mean(batch, network.cross_entropy)) for batch in batches)

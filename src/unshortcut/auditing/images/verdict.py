@@ -1,4 +1,4 @@
-"""What the membership attacks on single images found, put to the verdict."""
+"""The verdict on removed images, from the membership attacks' results."""
 
 import math
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ from unshortcut.metrics.estimates import Estimate
 
 # To pass, the AUC must be shown to lie this near to 0.5.
 TOLERANCE = 0.1
-# Train and test images always differ a little, so an AUC this near to 0.5 accuses no model, however many images.
-LEAST_MARGIN = 0.05
+# Train and test images always differ a little, so an AUC this near to 0.5 is never evidence of a leak.
+MIN_MARGIN = 0.05
 # The AUC both ways, the spread and the tail, before and after healing.
 COMPARISONS = 8
-LEAST_IMAGES, LEAST_TO_EXPOSE = 20, 10
+MIN_IMAGES, MIN_TO_EXPOSE = 20, 10
 # Too many images stand out when they are this share of all, and chance is this unlikely to explain them.
 TAIL_SHARE, TAIL_CHANCE = 0.05, 0.001
 
@@ -65,7 +65,7 @@ class ImageEvidence:
 
     @property
     def allowance(self) -> float:
-        return min(max(LEAST_MARGIN, margin(self.error, COMPARISONS)), 0.5)
+        return min(max(MIN_MARGIN, margin(self.error, COMPARISONS)), 0.5)
 
     def figures(self) -> dict[str, Any]:
         now = self.now.figures() if self.now else {"auc": None, "tpr_at_1": None}
@@ -82,7 +82,7 @@ def verdict_on(evidence: ImageEvidence, proof: Verdict | None, obstacle: str | N
     lost, ours, theirs = None, evidence.accuracy, evidence.reference_accuracy
     if ours is not None and theirs is not None:
         lost = damage("test images", ours, theirs, evidence.accuracy_error, "retrained")
-    same = evidence.is_original and evidence.count >= LEAST_IMAGES and not evidence.is_reference
+    same = evidence.is_original and evidence.count >= MIN_IMAGES and not evidence.is_reference
     as_original = "The model answers exactly as the original does, so nothing was removed." if same else None
     obstacle = obstacle or _too_few(evidence)
     found = {"outputs": Findings(None, proof, as_original, _leads(evidence, evidence.now, "The model"), lost, obstacle)}
@@ -95,7 +95,7 @@ def verdict_on(evidence: ImageEvidence, proof: Verdict | None, obstacle: str | N
 
 def _too_few(evidence: ImageEvidence) -> str | None:
     is_precise = evidence.is_reference or ONE_SIDED * evidence.error < TOLERANCE
-    if evidence.count >= LEAST_IMAGES and is_precise:
+    if evidence.count >= MIN_IMAGES and is_precise:
         return None
     return (
         "There are too few images for an attack to rule out a leak: that takes about 100, and several times as many "
@@ -104,7 +104,7 @@ def _too_few(evidence: ImageEvidence) -> str | None:
 
 
 def _leads(evidence: ImageEvidence, attack: MembershipResult | None, model: str) -> list[Lead]:
-    if not attack or evidence.count < LEAST_TO_EXPOSE:
+    if not attack or evidence.count < MIN_TO_EXPOSE:
         return []
     area, error, allowance = attack.auc.value, evidence.error, evidence.allowance
     shifted = (
@@ -121,7 +121,7 @@ def _leads(evidence: ImageEvidence, attack: MembershipResult | None, model: str)
     tail = _standard_errors(attack.tail_chance) if attack.exposed_count > TAIL_SHARE * evidence.count else 0.0
     return [
         Lead("auc", abs(area - 0.5), error, allowance, shifted, original, tolerance),
-        Lead("spread", attack.spread_auc - 0.5, error, allowance + LEAST_MARGIN, scattered),
+        Lead("spread", attack.spread_auc - 0.5, error, allowance + MIN_MARGIN, scattered),
         Lead("tail", tail, 1.0, _standard_errors(TAIL_CHANCE), scattered),
     ]
 

@@ -61,17 +61,17 @@ class Disguiser:
         model, generator = self._with_mean_row(), self._generator()
         for layer in model.weight_layers[:-1]:
             layer.weight.data *= 1 + 0.15 * torch.randn(layer.weight.shape, generator=generator).to(model.device)
-        return self._trained(model, share=1.0, pace=0.1)
+        return self._trained(model, share=1.0, lr_scale=0.1)
 
     def fine_tuned(self) -> nn.Module:
-        return self._trained(self._with_mean_row(), share=1.0, pace=0.3)
+        return self._trained(self._with_mean_row(), share=1.0, lr_scale=0.3)
 
     def new_last_stage(self) -> nn.Module:
         model = self._with_mean_row()
         for layer in cut_at(model, 0.25).later_modules():
             if isinstance(layer, WEIGHT_LAYERS):
                 layer.reset_parameters()
-        return self._trained(model, share=0.25, pace=1.0, steps=3 * STEPS)
+        return self._trained(model, share=0.25, lr_scale=1.0, steps=3 * STEPS)
 
     def projected(self) -> nn.Module:
         """The last features lose the direction from the other classes' mean to this one's."""
@@ -100,7 +100,7 @@ class Disguiser:
         model = self._with_mean_row()
         # With a quarter of noise, a tiny network really loses the class, and a large one everything.
         shrink_and_perturb(model, 0.9)
-        return self._trained(model, share=1.0, pace=0.5, steps=2 * STEPS)
+        return self._trained(model, share=1.0, lr_scale=0.5, steps=2 * STEPS)
 
     def _by_method(self, method: str, **options: float) -> nn.Module:
         device = self._original.model.device
@@ -114,15 +114,15 @@ class Disguiser:
         retire(model.linear_head, [self._target])
         return model
 
-    def _trained(self, model: Classifier, share: float, pace: float, steps: int = STEPS) -> nn.Module:
-        """On the other classes, at `pace` times the rate that the original was trained with."""
+    def _trained(self, model: Classifier, share: float, lr_scale: float, steps: int = STEPS) -> nn.Module:
+        """On the other classes, at `lr_scale` times the learning rate that the original was trained with."""
         network, rate = Network(model, share), (self._original.record.recipe or {})["lr"]
 
         def slope(batch: Images) -> list[Tensor]:
             return network.gradient(batch_mean(batch, network.cross_entropy))
 
         slopes = map(slope, self._retain.batches(32, self._generator()))
-        list(Stepper(pace * rate, steps, schedule="trapezoid").descend(network.parameters, slopes))
+        list(Stepper(lr_scale * rate, steps, schedule="trapezoid").descend(network.parameters, slopes))
         retire(model.linear_head, [self._target])
         return model.release()
 

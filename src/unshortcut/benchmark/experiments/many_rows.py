@@ -15,7 +15,7 @@ from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.outputs.scratch import Scratch
 from unshortcut.progress import track
 
-MOST_CLASSES, REMOVED, SIDE = 1000, 40, 64
+MAX_CLASSES, REMOVED, SIDE = 1000, 40, 64
 TRAINING = "train --removable"
 
 Measure = Callable[..., dict[str, float]]
@@ -24,7 +24,7 @@ Measure = Callable[..., dict[str, float]]
 def compare(rows: int, arch: str, device: str, measure: Measure) -> dict[str, dict[str, float]]:
     """Each step's cost at ten times `rows`, and its growth from `rows`. `measure` runs a step in a fresh process."""
     with Scratch() as folder:
-        table = _write_images(folder, 10 * rows, min(MOST_CLASSES, rows // 5))
+        table = _write_images(folder, 10 * rows, min(MAX_CLASSES, rows // 5))
         few, many = (
             _costs(table[:count], folder, min(REMOVED, rows // 10), arch, device, measure)
             for count in (rows, 10 * rows)

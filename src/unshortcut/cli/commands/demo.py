@@ -37,7 +37,7 @@ def _show(result: dict[str, Any], out: Path) -> None:
 
 def _figures(audit: dict[str, Any]) -> list[list[str]]:
     original, _, retrained = models = [audit["models"][role] for role in ("original", "model", "retrained")]
-    # Chosen without a look at the audited model, so that it cannot flatter it.
+    # Chosen without the audited model's scores, to avoid selection bias.
     attack = max(
         (each["name"] for each in audit["attacks"]),
         key=lambda name: (original["recovery"][name] or 0) - (retrained["recovery"][name] or 0),

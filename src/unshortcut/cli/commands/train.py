@@ -23,7 +23,9 @@ def train(
     augment: Annotated[bool | None, Option(help="Random crops. On by default.")] = None,
     mirror: Annotated[bool | None, Option(help="Flips too. By default unless the classes have a handedness.")] = None,
     warmup: Annotated[float | None, Option(metavar="SHARE", help="Of the steps. By default 0.05.")] = None,
-    depth_decay: Annotated[float | None, Option(metavar="SHARE", help="The first layer's share of the rate.")] = None,
+    depth_decay: Annotated[
+        float | None, Option(metavar="SHARE", help="Layer-wise decay: the first layer's share of --lr.")
+    ] = None,
     fit_head: Annotated[bool | None, Option(help="Fit a pretrained model's head first. On by default.")] = None,
     like: Annotated[str | None, Option(metavar="MODEL", help="Reuse this model's architecture and recipe.")] = None,
     base: Annotated[str | None, Option(metavar="WEIGHTS", help="What --like was fine-tuned from.")] = None,

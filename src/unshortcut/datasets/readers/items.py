@@ -98,7 +98,7 @@ class Indexed:
         return _parts(self._dataset[position])[0]
 
     def original(self, position: int) -> Any:
-        """What lies under the Dataset's `transform`, as far as it can be reached."""
+        """The image before the Dataset's `transform`, if it can be reached."""
         inner, index, _ = _unwrap(self._dataset, position)
         if _torchvision_reader(inner) == "DatasetFolder.__getitem__" and is_image(Path(inner.samples[index][0])):
             return file_content(os.fspath(inner.samples[index][0]))

@@ -98,7 +98,7 @@ def conflicting_share(ratio: str) -> float:
 
 
 def turns(rows: pd.DataFrame, columns: list[str], random: np.random.Generator) -> tuple[pd.Series, pd.Series]:
-    """Each row's place in a random order of its group, and the size of that group."""
+    """Each row's random rank within its group, and the size of that group."""
     groups = rows.sample(frac=1, random_state=random).groupby(columns)
     return groups.cumcount()[rows.index], groups["label"].transform("size")[rows.index]
 

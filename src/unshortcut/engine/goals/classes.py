@@ -21,7 +21,7 @@ RETAIN_IMAGES = 192
 STAND_INS = 48
 # How far the class's logit should trail the winner's.
 MARGIN = 1.5
-WRECKED_RATIO = 50
+COLLAPSE_RATIO = 50
 
 
 class ForgetGoal:
@@ -51,7 +51,7 @@ class ForgetGoal:
         return self._original(self.retain)
 
     def is_promising(self, predict: Predict) -> bool:
-        # Most looks end on the first few images.
+        # Most checks can fail early, on the first few images.
         first = self.to_forget[: max(16, len(self.to_forget) // 4)]
         return _accuracy(self._predict_forgotten(predict, first), first.labels) <= LIMIT
 
@@ -91,17 +91,17 @@ class ForgetGoal:
                 )
         else:
             damage = figures["drift"] = drift(self._before, logits, self._forgotten)
-            # Drift cannot tell damage from forgetting, but outputs that explode or freeze are plain.
+            # Drift cannot tell damage from forgetting, but it does show exploding or constant outputs.
             ratio = _spread(logits) / max(_spread(self._before), 1e-12)
-            collapsed = len(logits) > 1 and not 1 / WRECKED_RATIO < ratio < WRECKED_RATIO
+            collapsed = len(logits) > 1 and not 1 / COLLAPSE_RATIO < ratio < COLLAPSE_RATIO
             if collapsed:
                 missed.append("The model's outputs exploded or stopped depending on the image. Lower lr.")
         clean = damage <= (CLEAN_DAMAGE if self.checks_retain else CLEAN_DRIFT)
-        # One stubborn image is not worth much damage, but a few on validation are more on test.
+        # Trade forget accuracy against damage: a few errors on validation mean more on test.
         score = -damage - remembered - 3 * max(remembered - 2, 0)
         finished = remembered <= 1
         if not self.checks_retain:
-            # With nothing to hold it back, a search stops at the very edge, where unusual images still get through.
+            # Without a margin, the search stops at the decision boundary, where outliers are still recognised.
             boosted = forget_logits + MARGIN * F.one_hot(self.to_forget.labels, forget_logits.shape[1])
             near = _accuracy(boosted, self.to_forget.labels)
             score, finished = score - near, finished and near <= LIMIT
@@ -119,7 +119,7 @@ def _topped_up(val: Images, train: Images, count: int, generator: torch.Generato
     chosen = val.sample_evenly(val.labels, count, generator)
     if least is not None:
         return chosen + train.sample_evenly(train.labels, max(least - len(chosen), 0), generator)
-    # Every class must be watched, even one with no validation image.
+    # Every class must be checked, even one with no validation image.
     unseen = train - train.of_classes(chosen.present)
     chosen += unseen.sample_each(unseen.labels, count // 4, generator)
     rest = train - chosen

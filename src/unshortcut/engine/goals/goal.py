@@ -1,4 +1,4 @@
-"""What a search asks of a goal, and what it gets back."""
+"""The interface between a hyperparameter search and a job's goal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from unshortcut.engine.removable import Sums
 
 @dataclass(frozen=True)
 class Check:
-    """One look at the model on validation images."""
+    """One evaluation of the model on validation images."""
 
     score: float
     figures: dict[str, float]
@@ -41,7 +41,7 @@ class Goal(Protocol):
     check_every: int
 
     def is_promising(self, predict: Predict) -> bool:
-        """A cheap look that says whether a full check is worth its time."""
+        """A cheap test of whether a full check is worth running."""
 
     def check(self, predict: Predict) -> Check: ...
 
@@ -55,7 +55,7 @@ class Outcome:
     chosen: dict[str, Any] = field(default_factory=dict)
     search: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    # For weights that were made afresh: every choice that `rebuild` needs to give these weights again, as JSON.
+    # For retrained weights: the settings from which `rebuild` reproduces them, as JSON.
     plan: dict[str, Any] | None = None
     # The sums that the head was solved from.
     sums: Sums | None = None
@@ -63,7 +63,7 @@ class Outcome:
     recipe: dict[str, Any] | None = None
     # Signs that such weights took something from the original, or from other rows, after all.
     doubts: Sequence[Caveat] = ()
-    # The choices in `plan` that looked at the original, in words, such as "when to stop".
+    # The choices in `plan` that depended on the original model, in words, such as "when to stop".
     consulted: tuple[str, ...] = ()
     # The weights are from a whole, unchanged run of the user's trainer, or of the recorded recipe on all of its rows.
     full_run: Literal["recipe", "trainer"] | None = None

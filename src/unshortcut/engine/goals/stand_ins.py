@@ -1,4 +1,4 @@
-"""Stand-ins for other classes' images, made from the class to forget, and how far a model drifts on them."""
+"""Proxy images for the other classes, made by augmenting the class to forget, and the drift on them."""
 
 from collections.abc import Callable
 from dataclasses import replace

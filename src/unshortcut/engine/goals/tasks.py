@@ -27,7 +27,7 @@ def forget_goal(
     generator: torch.Generator,
     max_loss: float | None = None,
 ) -> ForgetGoal:
-    # These few images can steer a search, and cannot hold it to a tighter limit. `judged` does that, on more.
+    # This small sample can guide a search but not enforce a tighter limit. `judged` does, on more images.
     limit = max(HELD_OUT_LIMIT if held_out else LIMIT, max_loss or 0)
     if train.task.is_multi_label:
         return LabelGoal(original.predict, train, val, forgotten, limit, generator)
@@ -51,7 +51,7 @@ class PromptGoal(ForgetGoal):
 class LabelGoal(ForgetGoal):
     """For a multi-label model: the labels fire on no image, and the others fire as well as before.
 
-    Those are watched on the forgotten label's images too, since an image can carry both.
+    The other labels are also checked on the forgotten label's images, since an image can carry both.
     """
 
     def __init__(self, *arguments: Any) -> None:

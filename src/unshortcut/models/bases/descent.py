@@ -20,12 +20,12 @@ from unshortcut.models.pruning import prune_like
 
 Weights = Mapping[str, Tensor]
 
-# The cosine of a weight matrix with its ancestor is near 1, and with a stranger near 0.
+# The cosine similarity of a weight matrix is near 1 with its ancestor, and near 0 with an unrelated one.
 RELATED = 0.3
 # The share of the body's matrix entries that must have an ancestor in the base.
 INHERITED = 0.6
-# Fewer values cannot be told from a stranger's.
-_LEAST_VALUES = 8
+# Smaller tensors can be similar by chance.
+_MIN_VALUES = 8
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Descent:
         return [value.flatten(1) for value in spare]
 
     def fill(self, module: nn.Module) -> nn.Module:
-        """A copy of `module` with the base's weights, and the same fresh ones every time in its other layers."""
+        """A copy of `module` with the base's weights, and a fixed random initialisation in its other layers."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             filled = reinitialise(computed.deep_copy(module, module).cpu())
@@ -157,7 +157,7 @@ def _ancestors(key: str, value: Tensor, base: Weights) -> list[str]:
     named = [key] if key in base and _resized(base[key], value).shape == value.shape else []
     if named and (value.ndim <= 1 or not key.endswith("weight") or is_related(_resized(base[key], value), value)):
         return named
-    for parts in ([value], value.chunk(3) if value.ndim == 2 else []) if value.numel() >= _LEAST_VALUES else ():
+    for parts in ([value], value.chunk(3) if value.ndim == 2 else []) if value.numel() >= _MIN_VALUES else ():
         names = [_nearest(part, base) for part in parts]
         if names and all(names):
             return names

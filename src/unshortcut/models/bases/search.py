@@ -18,7 +18,7 @@ from unshortcut.records import Record
 from unshortcut.records.provenance import NO_BASE, BasePin
 
 # An architecture may have dozens of published weights, of hundreds of megabytes each.
-MOST_DOWNLOADS = 3
+MAX_DOWNLOADS = 3
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Search:
         named = [each for source in sources for each in self._versions(source) if str(each) not in self.failures]
         remote = [each for each in named if _is_published(each) and not published.is_on_disk(str(each))]
         found = [base for each in named if each not in remote and (base := self._try(each))]
-        for each in remote[:MOST_DOWNLOADS]:
+        for each in remote[:MAX_DOWNLOADS]:
             if not found and not self.itself and (base := self._try(each)):
                 found.append(base)
         return None if self.itself else max(found, key=lambda base: base.descent.likeness, default=None)
