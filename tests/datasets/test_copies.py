@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from drawings import at_the_camera, captioned, photo, recompressed
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from tiny import as_images
@@ -14,13 +15,13 @@ from torch.utils.data import TensorDataset
 from unshortcut.datasets.copies import (
     Fingerprints,
     Gallery,
-    candidates,
     find_copies,
     find_duplicates,
     one_way_hashes,
     origin_of,
     recognise,
     same_origin,
+    search,
 )
 from unshortcut.datasets.fashion import write_fashion
 
@@ -101,18 +102,24 @@ def test_writing_in_the_padding_is_not_cut_off_unseen(gallery):
     assert (0, 0, True) not in verdicts(gallery(cards[:1]), gallery(cards[1:]))
 
 
-def test_a_large_search_finds_the_same_copies_from_a_part_of_the_pairs(gallery, monkeypatch):
-    pictures = [photo(seed, (48, 48)) for seed in range(300)]
-    data = gallery([*(ImageOps.mirror(each.crop((5, 2, 46, 43))) for each in pictures[:10]), *pictures[10:]])
-    named, scores, counted = gallery(pictures[:10]), candidates._scores, []
-    monkeypatch.setattr(
-        candidates, "_scores", lambda *given: (counted.append(each[2].size) or each for each in scores(*given))
-    )
-    expected = verdicts(named, data)
-    exhaustive = sum(counted)
-    monkeypatch.setattr(candidates, "_EXHAUSTIVE", 4)
-    assert verdicts(named, data) == expected == [(index, index, True) for index in range(10)]
-    assert sum(counted) - exhaustive < 0.5 * exhaustive
+def test_the_index_finds_each_kind_of_copy_in_both_directions_and_reads_few_thumbnails(gallery, monkeypatch):
+    edits = [*(EDITS[name] for name in ("turned", "cropped", "tilted", "several")), *PADDINGS.values()]
+    edits.append(lambda picture: picture.crop((45, 32, 120, 90)))
+    originals = gallery(photo(seed) for seed in range(len(edits)))
+    copies = gallery(edit(photo(seed)) for seed, edit in enumerate(edits))
+    coarse = torch.rand(1200, 1, 10, 10, generator=torch.Generator().manual_seed(0))
+    others = (255 * F.interpolate(coarse, 32, mode="bilinear")).byte().numpy().tobytes()
+    unrelated, read = [f"{number:064x}" for number in range(1200)], []
+    monkeypatch.setattr(search, "_LEAST_LISTED", 0)
+    for named, data in ((originals, copies), (copies, originals)):
+        data.fingerprints.add(unrelated, [others])
+        rows, thumbnails = data.fingerprints.rows_of(hashes := [*data.hashes, *unrelated]), data.fingerprints.thumbnails
+        monkeypatch.setattr(data.fingerprints, "thumbnails", lambda at, f=thumbnails: read.append(len(at)) or f(at))
+        large = replace(data, names=[*data.names, *unrelated], hashes=hashes, rows=rows)
+        large = replace(large, original=lambda name, data=data: data.original(name) if name in data.names else None)
+        assert verdicts(named, large) == [(index, index, True) for index in range(len(edits))]
+        read.clear()
+        assert verdicts(named[[1]], large) == [(0, 1, True)] and sum(read) < len(large) / 3
 
 
 def exported(gallery, versions):

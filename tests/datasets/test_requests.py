@@ -8,16 +8,21 @@ import pandas as pd
 import pytest
 import torch
 from drawings import captioned, photo, recompressed
+from PIL import ImageOps
+from safetensors.numpy import load, save
+from tiny import as_images
 
 from unshortcut import InputError
 from unshortcut.caveats import Notes
 from unshortcut.datasets.copies import Fingerprints, fingerprints, hashes_of
+from unshortcut.datasets.copies.fingerprints import FINGERPRINTS_FILE
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.filters import matching, parse_filter
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.labels import ClassNames
 from unshortcut.datasets.named_images import name_images
 from unshortcut.datasets.sources import read_listing
+from unshortcut.records.store import StoredFile
 
 
 def rows_of(data):
@@ -133,3 +138,25 @@ def test_stored_fingerprints_spare_decoding_and_lack_the_removed_images(data, mo
     monkeypatch.setattr(fingerprints, "_thumbnail", lambda name, item: decoded.append(name) or thumbnail(name, item))
     assert torch.equal(second.of(data).thumbnails, expected)
     assert decoded == [data.table["file_name"].iloc[0]]
+
+
+def test_a_removed_image_leaves_nothing_in_the_copy_index_and_a_store_without_one_gets_it():
+    pictures = [ImageOps.expand(photo(seed), 20 * (seed % 2), "white") for seed in range(6)]
+    images = as_images([(each, 0) for each in pictures])
+
+    def saved(seen, files=None):
+        prints = Fingerprints()
+        prints.load(files or {})
+        prints.of(seen)
+        return prints.saved(hashes_of(images[2:]))
+
+    def contents(files):
+        return {name: file.read() for name, file in files.items()}
+
+    whole = Fingerprints()
+    files, never_seen = whole.saved(whole.of(images).hashes), contents(saved(images[2:]))
+    assert whole.is_padded.tolist() == [False, True] * 3 and len(never_seen) == 2 and never_seen != contents(files)
+    assert contents(saved(images[:0], files)) == never_seen
+    # As the release before wrote it.
+    released = {FINGERPRINTS_FILE: StoredFile.of([save(load(files[FINGERPRINTS_FILE].read()))])}
+    assert contents(saved(images[:0], released)) == never_seen

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +16,7 @@ from torch.utils.data import TensorDataset
 from torchvision.transforms.functional import to_tensor
 
 import unshortcut
+from unshortcut.records.store import StoredFile
 
 
 @pytest.fixture(scope="module")
@@ -150,3 +152,15 @@ def test_a_flag_of_one_value_cannot_be_repeated(model, rows, cli, tmp_path):
     lists = ("--images", tmp_path / "a.txt", "--images", tmp_path / "b.txt")
     assert cli("forget", model.out, data, *lists, "--out", tmp_path / "out").status == 0
     assert (in_the_sums(model.out, rows.file_name[:4]), in_the_sums(tmp_path / "out", rows.file_name[:4])) == (4, 0)
+
+
+def test_a_large_file_stays_on_disk_and_outlasts_the_replacement_of_its_store(tmp_path):
+    file, content = tmp_path / "large", bytes(range(256)) * 2**15
+    StoredFile.of([content[:9], content[9:]]).save(file)
+    tracemalloc.start()
+    held, peak = StoredFile.open(file), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert held.digest == sha256(file) and peak < len(content) / 4
+    file.unlink()
+    file.write_bytes(b"another")
+    assert held.read(2**22 + 3, 4) == bytes([3, 4, 5, 6])

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 
+import pandas as pd
+
 from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.copies import hashes_of
 from unshortcut.datasets.images import Images
@@ -72,13 +74,12 @@ class _Resolver:
         self._files = among.table["file_name"].tolist()
         self._removed = {_canonical(path): content for path, content in removed.items()}
         # Resolving every row's path would take as long as hashing its file, so rows are found by their last part.
-        self._by_last_part: dict[str, list[int]] = {}
-        for place, file in enumerate(self._files):
-            self._by_last_part.setdefault(_last_part(file), []).append(place)
+        self._last_parts = pd.Index(list(map(_last_part, self._files)), dtype=object).sort_values(return_indexer=True)
         self._canonical: dict[int, str] = {}
 
     def rows_at(self, path: Path) -> list[int]:
-        places = self._by_last_part.get(_last_part(str(path)), [])
+        (parts, order), part = self._last_parts, _last_part(str(path))
+        places = sorted(order[parts.searchsorted(part) : parts.searchsorted(part, "right")].tolist())
         self._canonical |= {place: _canonical(self._files[place]) for place in places if place not in self._canonical}
         wanted = _canonical(path)
         return [place for place in places if self._canonical[place] == wanted]

@@ -1,11 +1,9 @@
 """The rows that `--images` or a filter names, with their copies."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.copies import Fingerprints, Gallery, Match, find_copies, one_way_hashes
@@ -72,9 +70,8 @@ def name_images(
     gallery, outside = (prints or Fingerprints()).of(among), Gallery.of_files(named.outside if named else [])
     found = _Found(gallery, chosen, {place for place, content in enumerate(gallery.hashes) if content in spared})
     # A file that DATA holds byte for byte is searched for below, as its row.
-    in_data = torch.tensor([*map(set(gallery.hashes).__contains__, outside.hashes)], dtype=torch.bool)
-    queries = replace(outside, thumbnails=outside.thumbnails.masked_fill(in_data[:, None, None], 0))
-    matches = found.add(outside, find_copies(queries, gallery))
+    in_data = {place for place, row in enumerate(gallery.fingerprints.rows_of(outside.hashes)) if row in gallery.rows}
+    matches = found.add(outside, find_copies(outside, gallery, by_hash=in_data))
     _require_sure(outside, gallery, matches, found.rows, set(removed.values()))
     # A named file stands for its best match, and the other matches are copies.
     best = sorted(

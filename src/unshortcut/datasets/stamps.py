@@ -2,35 +2,54 @@
 
 import hashlib
 import os
+import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
 
 # The number is the format's version. Each entry is a stamp, and the SHA-256 of the file that had it.
 STAMPS_FILE = "stamps-1.bin"
-_STAMP, _ENTRY = 16, 48
+_ENTRY = np.dtype([("stamp", "S16"), ("content", "V32")])
 # A file that changes again within one tick of its file system's clock keeps its times. FAT's tick is 2 s.
 _SECOND, _FINE_TICK = 10**9, 2 * 10**7
 
 
 class Stamps:
-    def __init__(self, stored: bytes | None = None) -> None:
-        raw = stored or b""
-        self._stored = {raw[at : at + _STAMP]: raw[at + _STAMP : at + _ENTRY] for at in range(0, len(raw), _ENTRY)}
-        self._current: dict[bytes, str] = {}
+    def __init__(self, stored: bytes = b"") -> None:
+        entries = np.frombuffer(stored, _ENTRY)
+        self._stored = entries[entries["stamp"].argsort()]
+        self._current: list[tuple[list[bytes], list[str]]] = []
 
-    def hash_of(self, file: str, compute: Callable[[str], str]) -> str:
-        try:
-            found = os.stat(file)  # noqa: PTH116  Making a Path takes longer than the call.
-        except (OSError, ValueError):
-            return compute(file)
-        facts = b"%d %d %d %d " % (found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
-        stamp = hashlib.blake2b(facts + os.fsencode(file), digest_size=_STAMP).digest()
-        tick = _FINE_TICK if found.st_mtime_ns % _SECOND else 2 * _SECOND
-        is_settled = time.time_ns() - max(found.st_mtime_ns, found.st_ctime_ns) > tick
-        content = known.hex() if (known := self._stored.get(stamp)) else compute(file)
-        if is_settled:
-            self._current[stamp] = content
-        return content
+    def hashes_of(self, files: Sequence[str], compute: Callable[[str], str]) -> list[str]:
+        # The stamps come first, so that a file which changes while it is read is read again next time.
+        stamps, hashes = list(map(_stamp, files)), [""] * len(files)
+        if len(self._stored):
+            keys = np.array(stamps, _ENTRY["stamp"])
+            found = self._stored[self._stored["stamp"].searchsorted(keys).clip(max=len(self._stored) - 1)]
+            contents = found["content"].tobytes().hex(" ", 32).split()
+            hashes = [each if is_same else "" for each, is_same in zip(contents, found["stamp"] == keys, strict=True)]
+        hashes = [sys.intern(known or compute(file)) for file, known in zip(files, hashes, strict=True)]
+        self._current.append((stamps, hashes))
+        return hashes
 
     def saved(self, hashes: Collection[str]) -> bytes:
-        return b"".join(stamp + bytes.fromhex(each) for stamp, each in self._current.items() if each in hashes)
+        entries = bytearray()
+        for stamps, contents in self._current:
+            for stamp, content in zip(stamps, contents, strict=True):
+                if stamp and content in hashes:
+                    entries += stamp + bytes.fromhex(content)
+        return bytes(entries)
+
+
+def _stamp(file: str) -> bytes:
+    """Empty for a file that is missing, or that could still change without a change in its times."""
+    try:
+        found = os.stat(file)  # noqa: PTH116  Making a Path takes longer than the call.
+    except (OSError, ValueError):
+        return b""
+    tick = _FINE_TICK if found.st_mtime_ns % _SECOND else 2 * _SECOND
+    if time.time_ns() - max(found.st_mtime_ns, found.st_ctime_ns) <= tick:
+        return b""
+    facts = b"%d %d %d %d " % (found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+    return hashlib.blake2b(facts + os.fsencode(file), digest_size=_ENTRY["stamp"].itemsize).digest()

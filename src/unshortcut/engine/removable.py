@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import sys
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -52,9 +54,9 @@ class Sums:
         nothing = model.linear_head.weight[:0].cpu()
         return cls(SufficientStatistics.of(nothing, images.labels[:0], 0), entries[:0], []).plus(model, images, entries)
 
-    @property
+    @cached_property
     def contents(self) -> list[str]:
-        return self.entries["content"].tolist()
+        return list(map(sys.intern, self.entries["content"].tolist()))
 
     @property
     def is_balanced(self) -> bool:

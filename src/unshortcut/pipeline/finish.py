@@ -8,7 +8,6 @@ from typing import NamedTuple
 from torch import nn
 
 from unshortcut.caveats import Notes, caveat
-from unshortcut.datasets.copies import FINGERPRINTS_FILE
 from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.datasets.stamps import STAMPS_FILE
 from unshortcut.models.carried import attach
@@ -19,7 +18,7 @@ from unshortcut.pipeline.provenance import Made, library_versions, provenance_of
 from unshortcut.records import Json, Record
 from unshortcut.records.provenance import Provenance
 from unshortcut.records.record import DroppedOutput
-from unshortcut.records.store import Store
+from unshortcut.records.store import Store, StoredFile
 from unshortcut.records.upgrade import SUMS_FILE
 from unshortcut.session import BoundModel, Session
 from unshortcut.session.output import save_model
@@ -107,7 +106,7 @@ def record_of(
     )
 
 
-def _files(session: Session, made: Made, record: Record) -> dict[str, bytes]:
+def _files(session: Session, made: Made, record: Record) -> dict[str, StoredFile]:
     prints, files = session.data.prints, {}
     if made.sums:
         files[SUMS_FILE] = made.sums.to_bytes()
@@ -116,5 +115,5 @@ def _files(session: Session, made: Made, record: Record) -> dict[str, bytes]:
     # A fingerprint is close to a thumbnail, so a removed image's goes with it.
     known = record.screened | (record.provenance.rows.hashes if record.provenance.rows else set())
     known = known - made.removal.coverage.hashes - made.removal.coverage.unsettled.keys()
-    saved = {FINGERPRINTS_FILE: prints.saved(known), STAMPS_FILE: session.data.stamps.saved(known)}
-    return files | {name: raw for name, raw in saved.items() if raw}
+    files[STAMPS_FILE] = session.data.stamps.saved(known)
+    return {name: StoredFile.of([raw]) for name, raw in files.items() if raw} | prints.saved(known)

@@ -1,5 +1,6 @@
 """What went into a model's weights: rows, base, plan, and the software and hardware."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -74,7 +75,7 @@ def provenance_of(session: Session, bound: BoundModel, made: Made) -> Provenance
 def _rows(session: Session, bound: BoundModel, made: Made) -> TrainingRows:
     if sums := made.sums:
         pairs = zip(sums.contents, sums.entries["label"].tolist(), strict=True)
-        return TrainingRows(sorted((content, str(label), "train") for content, label in pairs))
+        return TrainingRows(sorted((content, sys.intern(str(label)), "train") for content, label in pairs))
     rows, earlier = session.data.listed(made.rows), bound.record.provenance.rows
     if made.origin != "edited":
         return rows

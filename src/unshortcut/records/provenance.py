@@ -1,6 +1,7 @@
 """What went into a model's weights. Every claim about a model follows from this and from its requests."""
 
 import hashlib
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +27,8 @@ class TrainingRows:
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
-        cells = (line.split(",") for line in raw.decode().splitlines())
+        # A run holds each hash in several lists, and so shares one string among them.
+        cells = (map(sys.intern, line.split(",")) for line in raw.decode().splitlines())
         return cls([(content, label, split) for content, label, split in cells])
 
     def to_bytes(self) -> bytes:

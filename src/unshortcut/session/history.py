@@ -12,7 +12,7 @@ from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.models.stored import StoredModel
 from unshortcut.records import Record
 from unshortcut.records.record import Request
-from unshortcut.records.store import HISTORY_FILE, Store, holds, store_beside
+from unshortcut.records.store import HISTORY_FILE, Store, StoredFile, holds, store_beside
 from unshortcut.records.upgrade import SUMS_FILE, sums_inside
 
 # What `--history` takes from someone who was given the model alone.
@@ -23,7 +23,7 @@ NO_HISTORY = "none"
 class History:
     record: Record = field(default_factory=Record)
     # The store's files by name, and the folder that they were read from, unless the module carries them.
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, StoredFile] = field(default_factory=dict)
     folder: Path | None = None
     # Where the store lies, if it was ever written.
     location: Path | None = None
@@ -38,7 +38,7 @@ class History:
 
     @cached_property
     def sums(self) -> Sums | None:
-        return Sums.from_bytes(self.files[SUMS_FILE]) if SUMS_FILE in self.files else None
+        return Sums.from_bytes(self.files[SUMS_FILE].read()) if SUMS_FILE in self.files else None
 
     def require(self) -> None:
         """Ask before training on DATA, which may still hold what was removed."""
@@ -93,7 +93,7 @@ def read_history(source: ModelSource | None, stored: StoredModel, given: PathLik
         return History.of(Store.open(folder), folder)
     sums = sums_inside(path, stored.module)
     is_required = bool(stored.mark or (record.store and record.store.required))
-    return History(record, {SUMS_FILE: sums} if sums else {}, is_missing=is_required)
+    return History(record, {SUMS_FILE: StoredFile.of([sums])} if sums else {}, is_missing=is_required)
 
 
 def _named_store(given: Path, digest: str | None, *, has_record: bool) -> Path:

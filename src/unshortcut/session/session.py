@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from unshortcut.caveats import Notes, caveat
-from unshortcut.datasets.copies import FINGERPRINTS_FILE
 from unshortcut.datasets.image_lists import ImageNames
 from unshortcut.datasets.labels import read_label_map
 from unshortcut.datasets.readers.columns import TableOptions
@@ -89,7 +88,7 @@ class Session:
             history = self._with_replaced(history)
             apply_history(self.data, history, self.flags["--not-copies"], self.notes)
         else:
-            self.data.prints.load(history.files.get(FINGERPRINTS_FILE))
+            self.data.prints.load(history.files)
         if learns and (history.record.has_removed_rows or history.record.is_removable):
             self.output.reserve_store()
         bound = bind(
@@ -124,7 +123,7 @@ class Session:
                 f"{out} holds a model from which images were removed, and --overwrite would lose that. Name another "
                 "folder, or the model's store with --private. To start over, delete the folder yourself."
             )
-        self.data.prints.load(replaced.files.get(FINGERPRINTS_FILE))
+        self.data.prints.load(replaced.files)
         self.notes.add(
             REQUESTS_KEPT,
             f"The {len(lacking):,} requests for images in {out} apply to the new model too. To start over, delete "
@@ -137,9 +136,9 @@ def apply_history(data: Data, history: History, not_copies: ImageNames, notes: N
     """Make DATA ready for `coverage`: drop the rows of removed files that are gone, and take up what is stored."""
     record = history.record
     # An audit is the proof, so it reads every file.
-    if not data.reads_test:
-        data.stamps = Stamps(history.files.get(STAMPS_FILE))
-    data.prints.load(history.files.get(FINGERPRINTS_FILE))
+    if not data.reads_test and STAMPS_FILE in history.files:
+        data.stamps = Stamps(history.files[STAMPS_FILE].read())
+    data.prints.load(history.files)
     if deleted := deleted_files(record, data.listing):
         notes.add(LEFT_OUT, f"DATA lists {len(deleted):,} removed images whose files are gone.")
         data.leave_out(deleted)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
+# The side of a thumbnail, in pixels.
+SIDE = 32
 # The eight ways to mirror and turn a picture. The first is none, and the second the usual mirror.
 TURNS = torch.tensor(
     [

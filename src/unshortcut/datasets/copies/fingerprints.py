@@ -2,31 +2,34 @@
 
 import hashlib
 import io
+import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
 from torch import Tensor
 
+from unshortcut.datasets.copies.alignment import SIDE
+from unshortcut.datasets.copies.index import ENTRY, INDEX_FILE, entries_of
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.pictures import Reading, as_seen, bits_for, file_content, open_picture
 from unshortcut.datasets.stamps import Stamps
 from unshortcut.datasets.workers import in_workers, worker_count
 from unshortcut.errors import InputError
 from unshortcut.progress import track
+from unshortcut.records.store import StoredFile
 
 # The number is the format's version. A file of another version is never read, and the thumbnails are made again.
 FINGERPRINTS_FILE = "fingerprints-1.safetensors"
-SIDE = 32
 # Smaller pictures, and those with fewer grey levels, have too little in them to compare. They match by SHA-256 alone.
 _LEAST_SIDE, _LEAST_RANGE = 16, 6
-_CHUNK = 256
+_CHUNK, _HASH = 256, np.dtype("S32")
 
 
 def hashes_of(images: Images, stamps: Stamps | None = None) -> list[str]:
@@ -36,7 +39,7 @@ def hashes_of(images: Images, stamps: Stamps | None = None) -> list[str]:
     def compute(name: str) -> str:
         return _hash(listing.original(name))
 
-    return [stamps.hash_of(name, compute) for name in names] if stamps and not listing.items else [*map(compute, names)]
+    return stamps.hashes_of(names, compute) if stamps and not listing.items else [*map(compute, names)]
 
 
 def item_hashes_of(images: Images) -> list[str]:
@@ -50,33 +53,49 @@ class Gallery:
 
     names: Sequence[str]
     hashes: Sequence[str]
-    thumbnails: Tensor
+    fingerprints: "Fingerprints"
+    # Each image's row there. Images with the same content have the same row.
+    rows: np.ndarray
     original: Callable[[str], Any]
     # DATA's `pair` column, by name.
     pairs: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_files(cls, files: Sequence[str]) -> Self:
-        thumbnails = _stacked([_thumbnail(file, file_content(file)) for file in track(files, "Reading named images")])
-        return cls(files, [_hash(file_content(file)) for file in files], thumbnails, file_content)
+        thumbnails = [_thumbnail(file, file_content(file)) for file in track(files, "Reading named images")]
+        return cls._of(files, [_hash(file_content(file)) for file in files], thumbnails, file_content)
 
     @classmethod
     def of_recorded(cls, hashes: Mapping[str, str]) -> Self:
-        """Files by the names and hashes that a record gives. One that is gone or changed has only its name left."""
+        """Files by the names and hashes that a record gives. One that was deleted or changed has only its name left."""
 
         def content(file: str) -> bytes | None:
             raw = file_content(file) if os.path.isfile(file) else None  # noqa: PTH113
             return raw if raw and _hash(raw) == hashes[file] else None
 
         thumbnails = [_thumbnail(file, raw) if (raw := content(file)) else bytes(SIDE**2) for file in hashes]
-        return cls(list(hashes), list(hashes.values()), _stacked(thumbnails), content)
+        return cls._of(list(hashes), list(hashes.values()), thumbnails, content)
+
+    @classmethod
+    def _of(
+        cls, names: Sequence[str], hashes: list[str], thumbnails: list[bytes], original: Callable[[str], Any]
+    ) -> Self:
+        # Of two names for one content, one may still have its file.
+        fingerprints, at_hand = Fingerprints(), dict(sorted(zip(hashes, thumbnails, strict=True)))
+        fingerprints.add(list(at_hand), at_hand.values())
+        return cls(names, hashes, fingerprints, fingerprints.rows_of(hashes), original)
+
+    @property
+    def thumbnails(self) -> Tensor:
+        """Read anew on each call."""
+        return self.fingerprints.thumbnails(self.rows)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, positions: list[int]) -> Self:
         names, hashes = ([values[each] for each in positions] for values in (self.names, self.hashes))
-        return type(self)(names, hashes, self.thumbnails[positions], self.original, self.pairs)
+        return type(self)(names, hashes, self.fingerprints, self.rows[positions], self.original, self.pairs)
 
     def picture(self, position: int, at_least: int) -> Image.Image | None:
         """None for an input that is no picture, and for an image that is known by its fingerprint alone."""
@@ -85,54 +104,120 @@ class Gallery:
 
 
 class Fingerprints:
-    """Thumbnails by content hash, so that each image is decoded once in a run, and not at all in the next one."""
+    """Thumbnails by content hash, so that each image is decoded once in a run, and not at all in the next one.
+
+    Only their `index` is in memory. Rows are only ever added.
+    """
 
     def __init__(self, hashes: Callable[[Images], list[str]] = hashes_of) -> None:
-        self._hashes = hashes
-        self._thumbnails: dict[str, bytes] = {}
+        self._hashes, self._keys, self._order = hashes, np.zeros(0, _HASH), np.zeros(0, int)
+        # Where each row's entry is in the index, and whether one for its inside follows.
+        self.index, self.entries, self.is_padded = np.zeros(0, ENTRY), np.zeros(0, int), np.zeros(0, bool)
+        # The files that hold the thumbnails, each with its first row and that row's offset.
+        self._files: list[tuple[int, StoredFile, int]] = []
 
     def of(self, images: Images) -> Gallery:
         listing, names, hashes = images.decoder.listing, images.table["file_name"].tolist(), self._hashes(images)
-        pending = [each for each in dict(zip(hashes, names, strict=True)).items() if each[0] not in self._thumbnails]
+        rows = self.rows_of(hashes)
+        pending = {hashes[at]: names[at] for at in np.flatnonzero(rows < 0).tolist()}
+        files = list(pending.values())
 
-        def work(start: int) -> dict[str, bytes] | InputError:
+        def work(start: int) -> bytes | InputError:
             try:
-                return {key: _thumbnail(name, listing.original(name)) for key, name in pending[start : start + _CHUNK]}
+                return b"".join(_thumbnail(name, listing.original(name)) for name in files[start : start + _CHUNK])
             except InputError as error:
                 # Raised in a worker, it would come back wrapped in a traceback.
                 return error
 
-        starts = range(0, len(pending), _CHUNK)
-        workers = min(worker_count(images.decoder.device), len(starts) // 4)
-        parts = in_workers(work, starts, workers, listing.datasets)
-        for part in track(parts, "Fingerprinting images", len(starts)):
-            if isinstance(part, InputError):
-                raise part
-            self._thumbnails |= part
+        def parts() -> Iterator[bytes]:
+            starts = range(0, len(files), _CHUNK)
+            workers = min(worker_count(images.decoder.device), len(starts) // 4)
+            for part in track(
+                in_workers(work, starts, workers, listing.datasets), "Fingerprinting images", len(starts)
+            ):
+                if isinstance(part, InputError):
+                    raise part
+                yield part
+
+        if pending:
+            self.add(list(pending), parts())
+            rows = self.rows_of(hashes)
         pairs = dict(zip(names, images.table.get("pair", ()), strict=False))
-        return Gallery(names, hashes, _stacked([self._thumbnails[each] for each in hashes]), listing.original, pairs)
+        return Gallery(names, hashes, self, rows, listing.original, pairs)
 
     def stored(self, hashes: Iterable[str]) -> Gallery:
         """Those of these images whose fingerprints are at hand, named by hash. None of them can be opened."""
-        keys = [key for key in dict.fromkeys(hashes) if key in self._thumbnails]
-        return Gallery(keys, keys, _stacked([self._thumbnails[key] for key in keys]), lambda _: None)
+        rows = self.rows_of(keys := list(dict.fromkeys(hashes)))
+        return Gallery(keys, keys, self, rows, lambda _: None)[np.flatnonzero(rows >= 0).tolist()]
 
-    def load(self, content: bytes | None) -> None:
-        """Take up what `saved` gave. It only saves time, so a damaged file is passed over."""
-        try:
-            stored = load(content or b"")
-        except SafetensorError:
+    def rows_of(self, hashes: Iterable[str]) -> np.ndarray:
+        """-1 for an image without a fingerprint."""
+        keys = _packed(hashes)
+        if not len(self._keys):
+            return np.full(len(keys), -1)
+        rows = self._order[self._keys.searchsorted(keys, sorter=self._order).clip(max=len(self._keys) - 1)]
+        return np.where(self._keys[rows] == keys, rows, -1)
+
+    def thumbnails(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.frombuffer(bytearray().join(self._read(rows)), np.uint8)).view(-1, SIDE, SIDE)
+
+    def add(self, hashes: list[str], thumbnails: Iterable[bytes]) -> None:
+        self._append(_packed(hashes), StoredFile.of(thumbnails), 0)
+
+    def load(self, files: Mapping[str, StoredFile]) -> None:
+        """Take up what `saved` gave. An index that the store lacks is made from the thumbnails."""
+        if file := files.get(FINGERPRINTS_FILE):
+            start = 8 + int.from_bytes(file.read(0, 8), "little")
+            header = json.loads(file.read(8, start - 8))
+            (first, last), (offset, _) = (header[name]["data_offsets"] for name in ("hashes", "thumbnails"))
+            index = np.frombuffer(files[INDEX_FILE].read(), ENTRY) if INDEX_FILE in files else None
+            self._append(np.frombuffer(file.read(start + first, last - first), _HASH), file, start + offset, index)
+
+    def saved(self, hashes: Iterable[str]) -> dict[str, StoredFile]:
+        """The store's files for these images, and for no others: a removed image's fingerprint goes with it."""
+        is_kept = np.isin(self._order, self.rows_of(hashes), kind="table")
+        if not (count := len(rows := self._order[is_kept])):
+            return {}
+        # safetensors' own writer takes everything in memory.
+        ends = [0, count * _HASH.itemsize, count * (_HASH.itemsize + SIDE**2)]
+        layout = {
+            "hashes": {"dtype": "U8", "shape": [count, _HASH.itemsize], "data_offsets": ends[:2]},
+            "thumbnails": {"dtype": "U8", "shape": [count, SIDE, SIDE], "data_offsets": ends[1:]},
+        }
+        header = json.dumps(layout).encode().ljust(248)
+        front = [len(header).to_bytes(8, "little"), header, self._keys[rows].tobytes()]
+        entries = np.stack([self.entries[rows], np.where(self.is_padded[rows], self.entries[rows] + 1, -1)], 1)
+        parts = np.array_split(entries[entries >= 0], 1 + count // _CHUNK)
+        return {
+            FINGERPRINTS_FILE: StoredFile.of(chain(front, self._read(rows))),
+            INDEX_FILE: StoredFile.of(self.index.take(part).tobytes() for part in parts),
+        }
+
+    def _append(self, keys: np.ndarray, file: StoredFile, offset: int, index: np.ndarray | None = None) -> None:
+        rows = np.arange(len(self._keys), len(self._keys) + len(keys))
+        if not len(rows):
             return
-        keys = stored["hashes"].tobytes().hex(" ", 32).split()
-        self._thumbnails.update(zip(keys, map(np.ndarray.tobytes, stored["thumbnails"]), strict=True))
+        self._files.append((len(self._keys), file, offset))
+        self._keys = np.concatenate([self._keys, keys])
+        self._order = self._keys.argsort(kind="stable")
+        if index is None:
+            parts = np.array_split(rows, 1 + len(rows) // _CHUNK)
+            index = np.concatenate([entries_of(self.thumbnails(part)) for part in parts])
+        self.index = np.concatenate([self.index, index]) if len(self.index) else index
+        self.entries = np.flatnonzero(~self.index["is_inside"])
+        self.is_padded = np.diff(self.entries, append=len(self.index)) > 1
 
-    def saved(self, hashes: Iterable[str]) -> bytes | None:
-        """The thumbnails that are at hand for these images, and for no others: a removed image's goes with it."""
-        keys = sorted(self._thumbnails.keys() & hashes)
-        if not keys:
-            return None
-        packed = np.frombuffer(bytes.fromhex("".join(keys)), np.uint8).reshape(len(keys), -1)
-        return save({"hashes": packed, "thumbnails": _stacked([self._thumbnails[key] for key in keys]).numpy()})
+    def _read(self, rows: np.ndarray) -> Iterator[bytes]:
+        """One read for each run of neighbours in a file."""
+        firsts = [first for first, _, _ in self._files]
+        is_start = (np.diff(rows, prepend=-2) != 1) | np.isin(rows, firsts) | (rows % _CHUNK == 0)
+        for start, end in pairwise([*np.flatnonzero(is_start).tolist(), len(rows)]):
+            first, file, offset = self._files[bisect_right(firsts, row := int(rows[start])) - 1]
+            yield file.read(offset + (row - first) * SIDE**2, (end - start) * SIDE**2)
+
+
+def _packed(hashes: Iterable[str]) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex("".join(hashes)), _HASH)
 
 
 def _hash(item: Any) -> str:
@@ -169,7 +254,3 @@ def _thumbnail(name: str, item: Any) -> bytes:
 
 def _stretched(values: np.ndarray) -> np.ndarray:
     return ((values - values.min()) * (255 / max(float(np.ptp(values)), 1e-12))).round().astype(np.uint8)
-
-
-def _stacked(thumbnails: list[bytes]) -> Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray().join(thumbnails), np.uint8)).view(-1, SIDE, SIDE)

@@ -23,12 +23,12 @@ from scipy.ndimage import gaussian_filter
 from unshortcut.datasets.copies.alignment import background_share
 from unshortcut.datasets.copies.candidates import dct_features
 from unshortcut.datasets.copies.fingerprints import Gallery
+from unshortcut.datasets.copies.index import HASH_DCT_SIZE, largest
 from unshortcut.datasets.copies.search import Match
 
-_DCT_SIZE, _LARGEST = 14, 64
 # A copy has at least this many of the same largest coefficients. An unrelated photo has about 25.
 _SHARED = 44
-_SMALLEST, _CHUNK = 0.005, 1024
+_SMALLEST, _CHUNK = 0.005, 4096
 # Regions along each side, and the least and most pixels along it. A picture is read at half its size.
 _REGIONS, _LEAST_SIDE, _MOST_SIDE = 24, 24, 128
 # Brightening clips, so a sum may lie anywhere between the picture's own and that at this gain.
@@ -55,8 +55,8 @@ def one_way_hashes(removed: Iterable[Gallery], staying: Gallery) -> list[str]:
     made: dict[str, _Hash] = {}
     signs: dict[str, bytes] = {}
     for gallery in removed:
-        for position, row in enumerate(dct_features(gallery.thumbnails, _DCT_SIZE).numpy()):
-            content, mask = gallery.hashes[position], _largest(row)
+        for position, row in enumerate(dct_features(gallery.thumbnails, HASH_DCT_SIZE).numpy()):
+            content, mask = gallery.hashes[position], largest(row)
             # A picture with fewer coefficients than these, such as a gradient, could be guessed from them.
             if not mask.any() or abs(row[mask]).min() <= _SMALLEST:
                 continue
@@ -110,22 +110,25 @@ def _fitting(
     if not known:
         return
     packed = np.array([np.frombuffer(bytes.fromhex(each.mask), np.uint8) for each in known])
-    masks = np.unpackbits(packed, axis=1, count=_DCT_SIZE**2).astype(np.float32)
+    masks = np.unpackbits(packed, axis=1, count=HASH_DCT_SIZE**2).astype(np.float32)
     # A mirror flips the sign of every odd frequency across it.
-    ways, steps = list(product((1, -1), repeat=2)), np.arange(_DCT_SIZE)
+    ways, steps = list(product((1, -1), repeat=2)), np.arange(HASH_DCT_SIZE)
     mirrors = np.array([np.outer(down**steps, across**steps).flatten() < 0 for down, across in ways])
-    for start, is_swapped in product(range(0, len(images), _CHUNK), (0, 1)):
-        thumbnails = images.thumbnails[start : start + _CHUNK]
-        rows = dct_features(thumbnails.mT if is_swapped else thumbnails, _DCT_SIZE).numpy()
-        is_near, signs = masks @ _largest(rows).T.astype(np.float32) >= _SHARED, rows > 0
-        for which in np.flatnonzero(is_near.any(1)).tolist():
-            near, mask, salt = is_near[which].nonzero()[0], masks[which] > 0, known[which].salt.encode()
-            tried = np.packbits(signs[near][:, None, mask] ^ mirrors[:, mask], axis=2)
-            tried, expected = tried.reshape(-1, tried.shape[2]), revealed.get(known[which].salt)
-            is_tried = (tried == np.frombuffer(expected, np.uint8)).all(1) if expected else np.ones(len(tried), bool)
-            for place in np.flatnonzero(is_tried).tolist():
-                if _digest(salt + (bits := tried[place].tobytes())) == known[which].digest:
-                    yield start + int(near[place // 4]), which, (is_swapped, *ways[place % 4]), salt + bits
+    # A swap of the axes reads the same coefficients in another order.
+    orders = np.stack([order := np.arange(HASH_DCT_SIZE**2), order.reshape(HASH_DCT_SIZE, -1).T.flatten()])
+    for start in range(0, len(images), _CHUNK):
+        entries = images.fingerprints.index.take(images.fingerprints.entries[images.rows[start : start + _CHUNK]])
+        large, signs = (np.unpackbits(entries[bits], axis=1, count=HASH_DCT_SIZE**2) for bits in ("largest", "signs"))
+        for is_swapped, order in enumerate(orders):
+            is_near = masks[:, order] @ large.T.astype(np.float32) >= _SHARED
+            for which in np.flatnonzero(is_near.any(1)).tolist():
+                near, mask, salt = is_near[which].nonzero()[0], masks[which] > 0, known[which].salt.encode()
+                own, flips = (np.packbits(each, axis=1) for each in (signs[near][:, order[mask]], mirrors[:, mask]))
+                tried, expected = (own[:, None] ^ flips).reshape(-1, own.shape[1]), revealed.get(known[which].salt)
+                is_tried = (tried == np.frombuffer(expected, np.uint8)).all(1) if expected else np.ones(len(tried))
+                for place in np.flatnonzero(is_tried).tolist():
+                    if _digest(salt + (bits := tried[place].tobytes())) == known[which].digest:
+                        yield start + int(near[place // 4]), which, (is_swapped, *ways[place % 4]), salt + bits
 
 
 def _is_page(picture: Image.Image) -> bool:
@@ -151,10 +154,6 @@ def _regions(side: int) -> tuple[np.ndarray, np.ndarray]:
     weights = np.exp(-2 * ((np.arange(side) + 0.5) * count / side - np.arange(count)[:, None] - 0.5) ** 2)
     signs = np.sign(np.frombuffer(_crypted(bytes(side**2), b""), np.int8) + 0.5).reshape(side, side)
     return weights / np.linalg.norm(weights, axis=1, keepdims=True), signs
-
-
-def _largest(rows: np.ndarray) -> np.ndarray:
-    return abs(rows) > np.partition(abs(rows), -_LARGEST - 1)[..., -_LARGEST - 1, None]
 
 
 def _digest(key: bytes) -> str:

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unshortcut.datasets.copies.alignment import sampled
-from unshortcut.datasets.copies.fingerprints import SIDE
+from unshortcut.datasets.copies.alignment import SIDE, sampled
 
 # The range of grey levels in a line of padding, in a thumbnail and at full size, where a JPEG rings beside an edge.
 _FLAT, _FLAT_AT_FULL_SIZE = 16, 40

@@ -1,19 +1,32 @@
 """Finding copies: the nearest thumbnails, then those that align, then a comparison of the pictures themselves."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from functools import cache, cached_property, lru_cache
+from itertools import repeat
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from unshortcut.datasets.copies.alignment import background_share, is_same_view, sampled
-from unshortcut.datasets.copies.candidates import CROPS, SAME_VIEW, TILTS, Pair, Views, aligned, dct_features, nearest
+from unshortcut.datasets.copies.candidates import (
+    BLOCK,
+    CROPS,
+    SAME_VIEW,
+    TILTS,
+    Pair,
+    Views,
+    aligned,
+    dct_features,
+    nearest,
+)
 from unshortcut.datasets.copies.comparison import COARSE, FINE, compare, compare_silhouettes
 from unshortcut.datasets.copies.fingerprints import Gallery
+from unshortcut.datasets.copies.index import shortlists
 from unshortcut.datasets.copies.origin import origin_of, same_origin
 from unshortcut.datasets.copies.padding import insides, unpadded
 from unshortcut.progress import track
@@ -27,6 +40,10 @@ _PLAIN_BORDER, _ALIGNED_SILHOUETTE = 0.5, 0.95
 _CROWD_DCT_SIZE, _NEARER_THAN_CROWD = 14, 0.015
 # Candidates for each query in the first round. A query that fills half of its round gets one eight times as long.
 _FIRST_ROUND = 32
+# Up to this many pictures are all scored. Of more, the index picks some.
+_EXHAUSTIVE = BLOCK
+# The index lists this many times as many, and more for a small request: at least this many for all its images.
+_LISTED, _LEAST_LISTED = 4, 4096
 # Look-alikes alone, such as forms on one template, earn further rounds only up to this many comparisons in all.
 _LOOK_ALIKES = 4096
 # More files than this under one stem are not one photo's versions, so there the name alone raises no doubt.
@@ -48,15 +65,18 @@ class Match(NamedTuple):
     by_origin: bool = False
 
 
-def find_copies(first: Gallery, second: Gallery, skip: Set[int] = frozenset()) -> list[Match]:
+def find_copies(
+    first: Gallery, second: Gallery, skip: Set[int] = frozenset(), by_hash: Set[int] = frozenset()
+) -> list[Match]:
     """Every image in `second` that is or may be a copy of one in `first`, by its content or by its stated origin.
 
-    The positions in `skip` are not opened, so they match by SHA-256 alone.
+    The positions in `skip` are not opened, so they match by SHA-256 alone. Nor are those of `first` in `by_hash`
+    searched for.
     """
     if not len(first):
         return []
     search = _Search(first, second, skip)
-    pending, done, count = search.queries, 0, _FIRST_ROUND
+    pending, done, count = [each for each in search.queries if search.ours.images[each] not in by_hash], 0, _FIRST_ROUND
     while pending and done < len(search.theirs.images):
         alike, copies = Counter[int](), Counter[int]()
         for pair in search.candidates(pending, CROPS, count, _NEAR, _ALIGNED):
@@ -84,56 +104,76 @@ def find_duplicates(first: Gallery, second: Gallery) -> list[Match]:
 class _Entries:
     """What is searched of some images of a gallery: each as it is, and then the inside of each that is padded."""
 
-    def __init__(self, gallery: Gallery, images: list[int]) -> None:
-        wholes = gallery.thumbnails if len(images) == len(gallery) else gallery.thumbnails[images]
-        padded = list(insides(wholes))
-        self.gallery, self.images = gallery, images + [images[place] for place, _, _ in padded]
-        self.frames = [torch.eye(3)] * len(images) + [frame for _, frame, _ in padded]
-        self.thumbnails = torch.cat([wholes, *(inside[None] for _, _, inside in padded)]) if padded else wholes
-        self.is_plain = cache(self._is_plain)
+    def __init__(self, gallery: Gallery, images: np.ndarray) -> None:
+        fingerprints, self._whole_count = gallery.fingerprints, len(images)
+        padded = images[fingerprints.is_padded[gallery.rows[images]]]
+        self.gallery, self.images = gallery, np.concatenate([images, padded])
+        # Their positions in the copy index.
+        self.indexed = fingerprints.entries[gallery.rows[self.images]]
+        self.indexed[len(images) :] += 1
+        self.is_plain, self._inside = cache(self._is_plain), lru_cache(8 * BLOCK)(self._find_inside)
         self.picture = lru_cache(1)(self._picture)
 
+    def image(self, entry: int) -> int:
+        return int(self.images[entry])
+
     def is_inside(self, entry: int) -> bool:
-        return bool(self.frames[entry].trace() < 3)
+        return entry >= self._whole_count
+
+    def thumbnails(self, entries: Sequence[int]) -> Tensor:
+        thumbnails = self._wholes(entries)
+        for place in np.flatnonzero(np.array(entries) >= self._whole_count).tolist():
+            thumbnails[place] = self._inside(entries[place])[1]
+        return thumbnails
+
+    def shown(self, entry: int) -> tuple[Image.Image, Tensor]:
+        return Image.fromarray(self.thumbnails([entry])[0].numpy()).convert("RGB"), torch.eye(3)
+
+    def _wholes(self, entries: Sequence[int]) -> Tensor:
+        return self.gallery.fingerprints.thumbnails(self.gallery.rows[self.images[list(entries)]])
+
+    def _find_inside(self, entry: int) -> tuple[Tensor, Tensor]:
+        """Its frame and its thumbnail."""
+        return next(insides(self._wholes([entry])))[1:]
 
     def _picture(self, entry: int) -> tuple[Image.Image, Tensor] | None:
-        picture = self.gallery.picture(self.images[entry], FINE)
-        return unpadded(picture, self.frames[entry]) if picture else None
+        picture = self.gallery.picture(self.image(entry), FINE)
+        return unpadded(picture, self._inside(entry)[0] if self.is_inside(entry) else torch.eye(3)) if picture else None
 
     def _is_plain(self, entry: int, whole: bool = False) -> bool:
         """Whether the border of the entry, or that of its whole image, has mostly one tone."""
-        thumbnail = (self.gallery.thumbnails[self.images[entry]] if whole else self.thumbnails[entry]).float()
+        thumbnail = (self._wholes if whole else self.thumbnails)([entry])[0].float()
         return background_share(torch.cat([thumbnail[[0, -1]], thumbnail.T[[0, -1]]]), 12) >= _PLAIN_BORDER
-
-    def shown(self, entry: int) -> tuple[Image.Image, Tensor]:
-        return Image.fromarray(self.thumbnails[entry].numpy()).convert("RGB"), torch.eye(3)
 
 
 class _Search:
     """Begins with the exact matches. Files in `second` with the same content are compared once."""
 
     def __init__(self, first: Gallery, second: Gallery, skip: Set[int] = frozenset()) -> None:
-        self._first, self._second, self._skip, self._places = first, second, skip, defaultdict(list)
-        for position, content in enumerate(second.hashes):
-            self._places[content].append(position)
-        self.ours = _Entries(first, list(range(len(first))))
-        self.theirs = _Entries(second, [places[0] for places in self._places.values()])
-        self.queries: list[int] = self.ours.thumbnails.flatten(1).any(1).nonzero()[:, 0].tolist()
+        self._first, self._second, self._skip, self._order = first, second, skip, second.rows.argsort(kind="stable")
+        self.ours = _Entries(first, np.arange(len(first)))
+        self.theirs = _Entries(second, np.sort(np.unique(second.rows, return_index=True)[1]))
+        self._queries = self.ours.thumbnails(range(len(self.ours.images)))
+        self.queries: list[int] = self._queries.flatten(1).any(1).nonzero()[:, 0].tolist()
         self.matches = {
             (ours, theirs): Match(ours, theirs, True)
-            for ours, key in enumerate(first.hashes)
-            for theirs in self._places.get(key, ())
+            for ours, row in enumerate(second.fingerprints.rows_of(first.hashes).tolist())
+            for theirs in self._places(row)
         }
         self._seen: set[tuple[int, int]] = set()
         self._crowd = cache(self._distance_to_crowd)
 
     def candidates(self, queries: list[int], views: Views, count: int, near: float, least: float) -> Iterator[Pair]:
         """The new pairs of entries whose thumbnails agree once they are aligned."""
-        ours, theirs = self.ours, self.theirs
-        pairs = []
-        for pair in nearest(ours.thumbnails[queries], theirs.thumbnails, views, count, near):
+        ours, theirs, thumbnails, pairs = self.ours, self.theirs, self._queries[queries], []
+        lists: Iterator[np.ndarray] = repeat(np.arange(len(theirs.images)), len(queries))
+        if len(theirs.images) > _EXHAUSTIVE and queries:
+            listed = max(_LISTED * count, _LEAST_LISTED // len(queries))
+            lists = shortlists(thumbnails, self._second.fingerprints.index, theirs.indexed, views, listed, near)
+        tracked = track(lists, "Looking for copies", len(queries))
+        for pair in nearest(thumbnails, theirs.thumbnails, tracked, views, count, near):
             key = queries[pair.query], pair.position
-            if key not in self._seen and not self._is_sure(ours.images[key[0]], theirs.images[pair.position]):
+            if key not in self._seen and not self._is_sure(ours.image(key[0]), theirs.image(pair.position)):
                 pairs.append(pair._replace(query=key[0]))
                 self._seen.add(key)
         for pair in aligned(ours.thumbnails, theirs.thumbnails, track(pairs, "Comparing images"), views):
@@ -144,10 +184,7 @@ class _Search:
 
     def compare(self, pair: Pair) -> bool:
         """Open the two pictures, and add their match if they make one."""
-        image, places = (
-            self.ours.images[pair.query],
-            self._places[self._second.hashes[self.theirs.images[pair.position]]],
-        )
+        image, places = self.ours.image(pair.query), self._places(self._second.rows[self.theirs.images[pair.position]])
         if set(places) <= self._skip or self._is_sure(image, places[0]):
             return True
         ours, theirs = self.ours.picture(pair.query), self.theirs.picture(pair.position)
@@ -189,23 +226,32 @@ class _Search:
         Two frames of a fixed camera agree in their thumbnails too, but show the same view.
         """
         if others:
-            middle, theirs = sampled(self._first.thumbnails[None, [image]], _MIDDLE)[0], self._second.thumbnails[others]
-            for pair in aligned(middle, theirs, nearest(middle, theirs, TILTS, _MOST_VERSIONS, 0), TILTS):
+            middle, theirs = sampled(self._queries[None, [image]], _MIDDLE)[0], self._second[list(others)].thumbnails
+            ours, read = (lambda at, each=each: each[list(at)] for each in (middle, theirs))
+            pairs = nearest(middle, read, [np.arange(len(others))], TILTS, _MOST_VERSIONS, 0)
+            for pair in aligned(ours, read, pairs, TILTS):
                 yield pair.position, (pair.score, not is_same_view(pair.pose @ _MIDDLE.inverse(), 0.03))
+
+    def _places(self, row: int) -> list[int]:
+        """The positions in `second` that have this row's content."""
+        start, end = self._second.rows.searchsorted([row, row + 1], sorter=self._order)
+        return self._order[start:end].tolist()
 
     def _is_sure(self, ours: int, theirs: int) -> bool:
         return (ours, theirs) in self.matches and self.matches[ours, theirs].sure
 
     @cached_property
     def _features(self) -> Tensor:
-        return dct_features(self.theirs.thumbnails, _CROWD_DCT_SIZE)
+        entries = range(len(self.theirs.images))
+        blocks = (self.theirs.thumbnails(entries[start : start + BLOCK]) for start in entries[::BLOCK])
+        return torch.cat([dct_features(each, _CROWD_DCT_SIZE) for each in blocks])
 
     def _distance_to_crowd(self, query: int) -> float:
         """To the fourth-nearest look-alike. Copies are left out, so that no number of them hides one."""
         if self.ours.is_inside(query):
             # The look-alikes of an inside may have none, so it is taken to stand in a crowd.
             return 0.0
-        distances = 1 - self._features @ dct_features(self.ours.thumbnails[[query]], _CROWD_DCT_SIZE)[0]
+        distances = 1 - self._features @ dct_features(self._queries[[query]], _CROWD_DCT_SIZE)[0]
         return torch.cat([distances[distances > _NEARER_THAN_CROWD], torch.ones(4)]).kthvalue(4).values.item()
 
     def _is_silhouette(self, pair: Pair, other: Image.Image | None = None) -> bool:
