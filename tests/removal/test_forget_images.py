@@ -118,7 +118,7 @@ def test_a_file_that_changed_since_training_is_not_claimed_as_removed(shop, remo
         tmp_path / "rows.csv", index=False
     )
     record = unshortcut.forget(removable.model, tmp_path / "rows.csv", forget="label=sandal").record
-    assert not record["exact"] and "1 of the images are not in the model's sums" in record["missed"][0]
+    assert not record["exact"] and "1 of the images are not in the removable model" in record["missed"][0]
 
 
 def test_twenty_removals_in_a_row_equal_one_of_them_all():

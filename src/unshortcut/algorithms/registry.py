@@ -32,7 +32,7 @@ NEEDS: dict[Need, str] = {
     "head": "a model that ends in a linear layer",
     "head-bias": "a model that ends in a linear layer with a bias",
     "multi-label": "a multi-label model",
-    "sums": "an unchanged model from train --removable, with its sums and their rows",
+    "sums": "an unchanged model from train --removable, with its private store and its training rows",
     "unlabelled": "unlabelled images (--unlabelled)",
 }
 
@@ -118,7 +118,7 @@ def offered_by(job: Job) -> set[Need]:
         "head": head,
         "head-bias": head and head.has_bias,
         "multi-label": job.train.task.is_multi_label,
-        "sums": job.sums,
+        "sums": job.removable_head,
         "unlabelled": job.teacher,
     }
     return {need for need, value in holds.items() if value}

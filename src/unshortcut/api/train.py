@@ -15,8 +15,8 @@ from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.pipeline.finish import finish
+from unshortcut.pipeline.removable import RemovableOptions
 from unshortcut.pipeline.requests import removal_of
-from unshortcut.pipeline.summing import Removable
 from unshortcut.pipeline.training import adopted, trained_by_recipe, trained_by_trainer
 from unshortcut.records import Record
 from unshortcut.records.provenance import BasePin
@@ -122,7 +122,7 @@ def train(
             flag = idle[0].replace("_", "-")
             raise InputError(f"--removable solves the head without steps, so --{flag} applies only with --core.")
         classes, filters = _exclusions(bound, as_names(without))
-        if not (settings and bound.history.sums):
+        if not (settings and bound.history.removable_head):
             session.data.listing.verify()
         removal, finder = removal_of(session, bound, classes, without_images, filters), BaseFinder(session, bound, base)
         if settings or removal.request.hashes:
@@ -143,16 +143,16 @@ def train(
 
 def _removable(
     session: Session, bound: BoundModel, removable: bool | None, balance: list[str], core: str | None
-) -> Removable | None:
+) -> RemovableOptions | None:
     """The flags, over what the model's record says."""
-    recorded = Removable.recorded(bound.record)
+    recorded = RemovableOptions.recorded(bound.record)
     if not (recorded if removable is None else removable):
         if balance or core is not None:
             raise InputError(
                 f"--{'balance' if balance else 'core'} is for a model that is built for removal. Add --removable."
             )
         return None
-    settings = recorded or Removable()
+    settings = recorded or RemovableOptions()
     if core is not None:
         train = bound.images.in_split("train")
         if len(train[rows_meeting(train.table, parse_filter(core), "row of the train split")].present) < 2:

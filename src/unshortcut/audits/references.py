@@ -13,8 +13,8 @@ from unshortcut.models.stored import Format
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.pipeline.finish import record_of
 from unshortcut.pipeline.provenance import provenance_of
+from unshortcut.pipeline.removable import RemovableOptions
 from unshortcut.pipeline.requests import Removal, request_for
-from unshortcut.pipeline.summing import Removable
 from unshortcut.pipeline.training import trained_by_recipe, trained_by_trainer
 from unshortcut.progress import log
 from unshortcut.records.store import SUFFIX, Store
@@ -109,7 +109,7 @@ def train_references(
             made = trained_by_trainer(session, template, removal, base, seed)
         else:
             made = trained_by_recipe(
-                session, template, removal, base, seed, removable=Removable.recorded(template.record)
+                session, template, removal, base, seed, removable=RemovableOptions.recorded(template.record)
             )
         if made.record.missed:
             raise InputError(f"A reference could not be trained by the model's recipe. {made.record.missed[0]}")

@@ -16,7 +16,7 @@ from unshortcut.engine.goals.accuracy import MAX_LOSS
 from unshortcut.engine.goals.goal import Goal
 from unshortcut.engine.network import FrozenModel, Network
 from unshortcut.engine.recipe import Recipe, Trained
-from unshortcut.engine.removable import Sums
+from unshortcut.engine.removable import RemovableHead
 from unshortcut.engine.teaching import Teacher
 from unshortcut.models.classifier import Classifier
 
@@ -75,8 +75,9 @@ class Job:
     frozen: list[str] | None = None
     # How many of the rows that trained the model DATA lacks. None where no record tells.
     lacking_rows: int | None = None
-    # The sums of a model from `train --removable`.
-    sums: Sums | None = None
+    # Of a model from `train --removable`, with the row of DATA that holds each of its images, or -1.
+    removable_head: RemovableHead | None = None
+    head_rows: Tensor | None = None
     limits: Limits = Limits()
     checkpoints: Checkpoints | None = None
 

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from unshortcut.datasets.images import Images
 from unshortcut.engine.augmentation import survives_mirroring
-from unshortcut.engine.removable import Sums
+from unshortcut.engine.removable import RemovableHead
 from unshortcut.engine.steps import Schedule
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
@@ -156,8 +156,8 @@ class Trained:
     # In percent, if there are val rows.
     val_accuracy: float | None = None
     selected_on_val: bool = False
-    sums: Sums | None = None
-    # How many rows were read for the sums.
+    removable_head: RemovableHead | None = None
+    # How many rows were read for that head.
     rows_read: int | None = None
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from unshortcut.datasets.images import Images
-from unshortcut.engine.network import map_images
+from unshortcut.engine.network import FrozenModel, map_images
 from unshortcut.errors import InputError, first_line
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.dropped import TRAILS_BY
@@ -31,20 +31,18 @@ _CHUNK = 1024
 
 
 @dataclass(frozen=True)
-class Sums:
-    """The sums of each group, and a list of the images in them. A group is a class with an attribute value."""
+class RemovableHead:
+    """A head's sufficient statistics, and a list of the images in them. A group is a class with an attribute value."""
 
     statistics: SufficientStatistics
     # Each image's `content` hash, `label`, attribute `value`, whether it `is_core`, and the `length` of its features.
     entries: pd.DataFrame
     # In the order of the groups. Without balancing, the only value is blank.
     values: list[str]
-    # The row of DATA that holds each image, or -1. It is set for a method, and never stored.
-    rows: Tensor | None = None
 
     @classmethod
-    def of(cls, model: Classifier, images: Images, entries: pd.DataFrame) -> Self:
-        """`entries` has a row for each image, without its `length`."""
+    def of(cls, model: Classifier, images: Images, entries: pd.DataFrame, cached: FrozenModel | None = None) -> Self:
+        """`entries` has a row for each image, without its `length`. `cached` gives the model's float32 features."""
         if images.task.is_multi_label or not (model.head and model.head.has_bias):
             raise InputError(
                 "--removable needs one class per image, and a model that ends in a linear layer with a bias."
@@ -52,7 +50,8 @@ class Sums:
         if not len(images):
             raise InputError("No train image is left to fit the head on.")
         nothing = model.linear_head.weight[:0].cpu()
-        return cls(SufficientStatistics.of(nothing, images.labels[:0], 0), entries[:0], []).plus(model, images, entries)
+        empty = cls(SufficientStatistics.of(nothing, images.labels[:0], 0), entries[:0], [])
+        return empty.plus(model, images, entries, cached)
 
     @cached_property
     def contents(self) -> list[str]:
@@ -66,11 +65,12 @@ class Sums:
         """Whether the images at these places still give the features that were summed."""
         return np.allclose(features.norm(dim=1), self.entries["length"].to_numpy()[places], rtol=1e-3)
 
-    def plus(self, model: Classifier, images: Images, entries: pd.DataFrame) -> Self:
+    def plus(self, model: Classifier, images: Images, entries: pd.DataFrame, cached: FrozenModel | None = None) -> Self:
         grown = replace(self, values=list(dict.fromkeys([*self.values, *entries["value"].unique()])))
         statistics, groups, lengths = self.statistics, grown._groups(entries, model.class_count), [torch.zeros(0)]
         for start in track(range(0, len(images), _CHUNK), "Summing features"):
-            features = features_of(model, images[start : start + _CHUNK])
+            chunk = images[start : start + _CHUNK]
+            features = cached.outputs(chunk).features if cached else features_of(model, chunk)
             count = len(grown.values) * model.class_count
             statistics += SufficientStatistics.of(features, groups[start : start + _CHUNK], count)
             lengths.append(features.norm(dim=1))
@@ -80,7 +80,7 @@ class Sums:
     def minus(self, model: Classifier, images: Images, places: np.ndarray) -> Self:
         """`places` has each image's position in the list."""
         features = features_of(model, images)
-        # Subtracting anything but what was added would leave a part of the image in the sums for good.
+        # Subtracting anything but what was added would leave a part of the image in the head for good.
         if not self.fits(features, places):
             raise InputError(
                 "The images no longer give the features that they gave in training, so they cannot be subtracted. "

@@ -7,16 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unshortcut.engine.frozen import frozen_tensors, trains_only_head, unfrozen_share
 from unshortcut.engine.goals.accuracy import MAX_LOSS
 from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Network
 from unshortcut.engine.recipe import Plan, Recipe, Stage, unfitted
+from unshortcut.engine.starting_weights import (
+    KEPT,
+    distillation,
+    frozen_tensors,
+    shrink_and_perturb,
+    start_without_base,
+    trains_only_head,
+    unfrozen_share,
+)
 from unshortcut.engine.steps import Diverged
 from unshortcut.engine.training import Learner, apply_temperature, rows_to_hold_out, seeded
 from unshortcut.engine.verdict import check_removal, judge_of, weighed
-from unshortcut.engine.without_base import KEPT, distillation, shrink_and_perturb, start_without_base
 from unshortcut.errors import InputError
 from unshortcut.models.initialisation import untrained
 from unshortcut.numerics.linear_models import fitted_temperature

@@ -28,7 +28,7 @@ from unshortcut.pipeline.fit import require_fit
 from unshortcut.pipeline.inputs import train_and_val, usable_images
 from unshortcut.pipeline.provenance import Made
 from unshortcut.pipeline.recipes import retrainer
-from unshortcut.pipeline.summing import sums_among
+from unshortcut.pipeline.removable import head_among
 from unshortcut.pipeline.unlabelled import MOST_TO_LABEL, TO_LABEL_FILE, worth_labelling
 from unshortcut.pipeline.unlearning import Run
 from unshortcut.records import Json
@@ -90,10 +90,10 @@ def debiased(run: Run, images: Images, bias: Bias, teacher: Teacher | None = Non
     job.teacher, record = teacher, run.bound.record
     # Groups that were found in the images would carry a trace of any that is removed later.
     if {*bias.columns} <= {*session.data.listing.table}:
-        job.sums = sums_among(run.bound, session.data, job.train + job.val)
+        job.removable_head, job.head_rows = head_among(run.bound, session.data, job.train + job.val)
     outcome, claim = run.outcome(job), {"evidence": "none", "gain": None}
     assert isinstance(job.goal, GroupGoal)
-    if outcome.sums:
+    if outcome.removable_head:
         outcome.plan, outcome.recipe = record.provenance.plan, (record.recipe or {}) | {"balance": bias.columns}
         outcome.consulted = ("Whether to balance the groups.",)
     if isinstance(outcome.check, GroupCheck):

@@ -38,7 +38,7 @@ def finish(session: Session, bound: BoundModel, made: Made, drop: Collection[int
     provenance, dropped = provenance_of(session, bound, made), sorted({*bound.dropped, *drop})
     assert provenance.rows
     removal.require_honoured(None if provenance.origin == "edited" else provenance.rows.hashes)
-    is_required = bool(made.sums or bound.record.has_removed_rows or removal.request.hashes)
+    is_required = bool(made.removable_head or bound.record.has_removed_rows or removal.request.hashes)
     if is_required:
         output.reserve_store()
     elif problem := output.try_reserving_store():
@@ -108,8 +108,8 @@ def record_of(
 
 def _files(session: Session, made: Made, record: Record) -> dict[str, StoredFile]:
     prints, files = session.data.prints, {}
-    if made.sums:
-        files[SUMS_FILE] = made.sums.to_bytes()
+    if made.removable_head:
+        files[SUMS_FILE] = made.removable_head.to_bytes()
         # A later request may come with only its own images, and must still be searched for in the rest.
         prints.of(made.rows)
     # A fingerprint is close to a thumbnail, so a removed image's goes with it.

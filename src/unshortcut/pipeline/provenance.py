@@ -12,7 +12,7 @@ import unshortcut
 from unshortcut.caveats import Caveat, caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine import ranks
-from unshortcut.engine.removable import Sums
+from unshortcut.engine.removable import RemovableHead
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.hardware import has_bfloat16
 from unshortcut.models.initialisation import not_redrawn
@@ -28,7 +28,7 @@ TENSORS_CARRIED = caveat("tensors-carried", "missed")
 
 @dataclass(frozen=True, kw_only=True)
 class Made:
-    """What a verb hands to `finish`. With neither a `plan` nor `sums`, the weights are an edit of the original."""
+    """What a verb hands to `finish`. Without a `plan` or a `removable_head`, the weights are an edit."""
 
     model: Classifier
     # What the verb knows of the new record. It has no say in the claims.
@@ -42,7 +42,7 @@ class Made:
     attachments: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     plan: Json | None
     seed: int
-    sums: Sums | None = None
+    removable_head: RemovableHead | None = None
     base: BasePin
     # The base itself, if the weights started from it and it can be examined.
     started_from: BaseFinder | None = None
@@ -51,8 +51,8 @@ class Made:
 
     @property
     def origin(self) -> Origin:
-        if self.sums or not self.plan:
-            return "summed" if self.sums else "edited"
+        if self.removable_head or not self.plan:
+            return "summed" if self.removable_head else "edited"
         return "trainer" if self.plan["start"] == "trainer" else "trained"
 
 
@@ -73,8 +73,8 @@ def provenance_of(session: Session, bound: BoundModel, made: Made) -> Provenance
 
 
 def _rows(session: Session, bound: BoundModel, made: Made) -> TrainingRows:
-    if sums := made.sums:
-        pairs = zip(sums.contents, sums.entries["label"].tolist(), strict=True)
+    if head := made.removable_head:
+        pairs = zip(head.contents, head.entries["label"].tolist(), strict=True)
         return TrainingRows(sorted((content, sys.intern(str(label)), "train") for content, label in pairs))
     rows, earlier = session.data.listed(made.rows), bound.record.provenance.rows
     if made.origin != "edited":
@@ -90,7 +90,7 @@ def _doubts(bound: BoundModel, made: Made) -> Iterator[Caveat]:
     removal, base, model = made.removal, made.started_from, made.model
     has_removals = bool(removal.coverage.hashes or removal.forgotten)
     # A base that came as a module cannot be had again when the sums change, so it is checked in advance.
-    if base and (has_removals or (made.sums and made.base.name is None)):
+    if base and (has_removals or (made.removable_head and made.base.name is None)):
         removed = bound.rows_at(removal.coverage.removed)
         if doubt := base.doubt(removed - removed.in_split("test"), removal.forgotten):
             yield BASE_SAW_THEM.says(f"The result is not exact. {doubt}")

@@ -9,7 +9,7 @@ from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import Network
 from unshortcut.engine.recipe import Plan, Recipe, Trained, unfitted
-from unshortcut.engine.removable import Sums, backbone_hash, is_still_frozen
+from unshortcut.engine.removable import RemovableHead, backbone_hash, is_still_frozen
 from unshortcut.engine.steps import Diverged
 from unshortcut.engine.training import Curves, Learner, follow, seeded
 from unshortcut.errors import InputError
@@ -17,7 +17,14 @@ from unshortcut.models.classifier import Classifier
 from unshortcut.models.initialisation import untrained
 from unshortcut.options import build_options
 from unshortcut.pipeline.bases import BaseFinder
-from unshortcut.pipeline.summing import Removable, core_of, entries_for, recorded_entries, stored_sums, summed
+from unshortcut.pipeline.removable import (
+    RemovableOptions,
+    core_of,
+    entries_for,
+    fitted_head,
+    recorded_entries,
+    stored_head,
+)
 from unshortcut.records import Record
 from unshortcut.session import BoundModel, Session
 from unshortcut.session.data import Data
@@ -57,10 +64,10 @@ def rebuild(
     if chosen.backbone_seed is None:
         follow(chosen, model, train, seed)
     else:
-        entries = recorded_entries(data, train, bound.history.sums)
+        entries = recorded_entries(data, train, bound.history.removable_head)
         if chosen.stages:
             follow(chosen, model, train[entries["is_core"].to_numpy()], seed)
-        Sums.of(model, train, entries).assign_head(model)
+        RemovableHead.of(model, train, entries).assign_head(model)
     return model
 
 
@@ -71,7 +78,7 @@ def train_like(
     kept: Images,
     seed: int,
     changes: dict[str, Any],
-    removable: Removable | None,
+    removable: RemovableOptions | None,
     *,
     share: float = 1.0,
     curves_by: Sequence[str] | None = None,
@@ -118,14 +125,14 @@ def _removable(
     data: Data,
     bound: BoundModel,
     train: Images,
-    settings: Removable,
+    settings: RemovableOptions,
     seed: int,
     tuned: Callable[[Images, Images], Trained],
     *,
     is_same_recipe: bool,
 ) -> Trained:
     """The backbone is a function of the core rows alone, so it is kept for as long as they are the same."""
-    record, earlier = bound.record, stored_sums(bound)
+    record, earlier = bound.record, stored_head(bound)
     entries, recorded = entries_for(data, train, settings, earlier), record.recipe or {}
     core = core_of(entries)
     if core or recorded.get("core_rows"):
@@ -140,12 +147,12 @@ def _removable(
         # Val rows can be removed too, so they must not influence the backbone.
         trained = tuned(train[entries["is_core"].to_numpy()], train[:0])
     # An audit's reference reuses nothing of the audited model.
-    sums, rows_read = summed(trained.model, train, entries, earlier if is_kept and not data.reads_test else None)
-    sums.assign_head(trained.model)
+    head, rows_read = fitted_head(trained.model, train, entries, earlier if is_kept and not data.reads_test else None)
+    head.assign_head(trained.model)
     described = {"removable": True, **asdict(settings), "core_rows": len(core)}
     described |= {"backbone": backbone_hash(trained.model), "backbone_seed": seed}
     plan = replace(trained.plan, backbone_seed=seed)
-    return replace(trained, recipe=trained.recipe | described, plan=plan, sums=sums, rows_read=rows_read)
+    return replace(trained, recipe=trained.recipe | described, plan=plan, removable_head=head, rows_read=rows_read)
 
 
 def _fine_tuned(
@@ -190,7 +197,7 @@ def retrainer(
     session: Session, bound: BoundModel, kept: Images, base: BaseFinder
 ) -> Callable[[dict[str, Any], float], Trained]:
     """Trains on every kept train row, those held out for validation included, as the original was."""
-    removable = Removable.recorded(bound.record)
+    removable = RemovableOptions.recorded(bound.record)
     return lambda changes, share: train_like(session, bound, base, kept, session.seed, changes, removable, share=share)
 
 

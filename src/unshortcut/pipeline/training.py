@@ -14,8 +14,8 @@ from unshortcut.models.stored import Format
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.pipeline.provenance import Made
 from unshortcut.pipeline.recipes import accuracy_on, train_like
+from unshortcut.pipeline.removable import RemovableOptions
 from unshortcut.pipeline.requests import Removal
-from unshortcut.pipeline.summing import Removable
 from unshortcut.records import Json, Record
 from unshortcut.records.provenance import BasePin
 from unshortcut.records.record import Hashes
@@ -66,7 +66,7 @@ def trained_by_recipe(
     seed: int,
     changes: dict[str, Any] | None = None,
     *,
-    removable: Removable | None,
+    removable: RemovableOptions | None,
     curves_by: Sequence[str] | None = None,
 ) -> Made:
     start = time.perf_counter()
@@ -84,7 +84,7 @@ def trained_by_recipe(
         rows=removal.kept,
         plan=trained.plan.described,
         seed=seed,
-        sums=trained.sums,
+        removable_head=trained.removable_head,
         started_from=base if is_from_base and base() else None,
         base=base.pin if is_from_base else BasePin(),
         consulted=base.consulted,

@@ -49,13 +49,13 @@ class Run:
         if not job.model.is_finite():
             job.reset()
             missed.append("The weights stopped being finite, so they were rolled back to the original's.")
-            outcome = replace(outcome, plan=None, sums=None)
+            outcome = replace(outcome, plan=None, removable_head=None)
         missed += [] if outcome.is_retrained else _came_back(bound, job)
         earlier, has_val = bound.record, bool(len(bound.images.in_split("val")))
         # Retrained weights keep nothing of the rows that earlier commands trained on.
         inherited = Record() if outcome.is_retrained else earlier
         is_debiased = job.kind == "debias" or (earlier.debiased and not self.method.retrains)
-        is_debiased |= bool(outcome.sums and outcome.sums.is_balanced)
+        is_debiased |= bool(outcome.removable_head and outcome.removable_head.is_balanced)
         if earlier.debiased and not is_debiased:
             job.notes.add(
                 DEBIASING_UNDONE, "The model was retrained, which undoes its debiasing. Run debias on the result."
@@ -86,7 +86,7 @@ class Run:
             rows=job.kept if outcome.is_retrained else job.train + job.val,
             plan=outcome.plan,
             seed=job.seed,
-            sums=outcome.sums,
+            removable_head=outcome.removable_head,
             base=self.base.pin,
             started_from=started_from,
             consulted=[*outcome.consulted, *self.base.consulted] if outcome.plan else [],

@@ -32,7 +32,7 @@ class Asked:
 
 
 def remove(session: Session, bound: BoundModel, asked: Asked, settings: Settings) -> Finished:
-    if not (sums := subtraction.sums_for(bound, settings)):
+    if not (head := subtraction.removable_head_for(bound, settings)):
         session.data.listing.verify()
         require_fit(session, bound)
     targets = outputs_to_forget(session, bound, asked.classes) if asked.classes else []
@@ -44,13 +44,13 @@ def remove(session: Session, bound: BoundModel, asked: Asked, settings: Settings
     is_idle = not (len(removal.rows) or removal.request.hashes & bound.record.provenance.unlabelled)
     if removal.named and is_idle and not tests:
         raise InputError("Those images were removed already, and DATA no longer holds them. See audit --replay.")
-    if sums and subtraction.covers_core(sums, removal):
+    if head and subtraction.covers_core(head, removal):
         if settings.method:
             raise InputError("The request covers core rows, which trained the backbone. Use --method retrain.")
         log.info("The request covers core rows, which trained the backbone, so the model is trained again.")
-        sums, settings = None, replace(settings, method=METHODS["retrain"])
-    if sums:
-        made = subtraction.subtract(session, bound, sums, removal, settings)
+        head, settings = None, replace(settings, method=METHODS["retrain"])
+    if head:
+        made = subtraction.subtract(session, bound, head, removal, settings)
     elif removal.named and is_idle:
         raise InputError(
             f"{some_of(tests)}: these are test rows, which the model never learned from. Name training images."

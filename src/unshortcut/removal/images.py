@@ -33,7 +33,7 @@ def forget_images(session: Session, bound: BoundModel, removal: Removal, setting
     )
     if not is_retrained and removal.request.hashes & bound.record.provenance.unlabelled:
         raise InputError(
-            "Some of those images went in by debias --unlabelled, and only a method that starts afresh can remove "
+            "Some of those images went in by debias --unlabelled, and only a method that retrains can remove "
             "them. Name the base with --base and leave --method out, or debias the original again without them."
         )
     run = Run(session, bound, removal, method, options, settings.base)

@@ -60,7 +60,7 @@ def replay(session: Session, bound: BoundModel, base: BaseFinder, removed_rows: 
         raise InputError("The replay starts from the model's base, which was not found. Name it with --base.")
     if start == "base" and base.digest != made.base.digest:
         return Replay(False, None, "The base is not the one that the record names.")
-    if made.origin == "summed" and (record.debiased or plan.get("stages")) and not bound.history.sums:
+    if made.origin == "summed" and (record.debiased or plan.get("stages")) and not bound.history.removable_head:
         return Replay(None, None, "Only the private store lists each row's group, and the core rows. See --history.")
     rows = _rows_that_stay(session, bound, removed_rows)
     found = session.data.listed(rows)

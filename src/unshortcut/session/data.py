@@ -38,7 +38,7 @@ class Data:
         self.prints, self.stamps = Fingerprints(self.hashes), Stamps()
         # The hashes of what --not-copies names.
         self.not_copies: set[str] = set()
-        # The removed files that DATA lists and that are gone, with their hashes where those are on record.
+        # The removed files that DATA lists and that were deleted, with their hashes where those are on record.
         self.deleted: dict[str, str | None] = {}
         self._tests = replace(listing, table=listing.table[(listing.table["split"] == "test") & (not reads_test)])
         # The files of --unlabelled. Set them before a model is opened.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from unshortcut.engine.removable import Sums
+from unshortcut.engine.removable import RemovableHead
 from unshortcut.errors import InputError
 from unshortcut.models.carried import carried_by
 from unshortcut.models.loading import ModelSource, PathLike
@@ -37,8 +37,8 @@ class History:
         return cls(store.record, store.files, folder, folder.resolve() if folder else store.folder)
 
     @cached_property
-    def sums(self) -> Sums | None:
-        return Sums.from_bytes(self.files[SUMS_FILE].read()) if SUMS_FILE in self.files else None
+    def removable_head(self) -> RemovableHead | None:
+        return RemovableHead.from_bytes(self.files[SUMS_FILE].read()) if SUMS_FILE in self.files else None
 
     def require(self) -> None:
         """Ask before training on DATA, which may still hold what was removed."""

@@ -133,19 +133,19 @@ class Session:
 
 
 def apply_history(data: Data, history: History, not_copies: ImageNames, notes: Notes) -> None:
-    """Make DATA ready for `coverage`: drop the rows of removed files that are gone, and take up what is stored."""
+    """Make DATA ready for `coverage`: drop the rows of removed files that were deleted, and take up what is stored."""
     record = history.record
     # An audit is the proof, so it reads every file.
     if not data.reads_test and STAMPS_FILE in history.files:
         data.stamps = Stamps(history.files[STAMPS_FILE].read())
     data.prints.load(history.files)
     if deleted := deleted_files(record, data.listing):
-        notes.add(LEFT_OUT, f"DATA lists {len(deleted):,} removed images whose files are gone.")
+        notes.add(LEFT_OUT, f"DATA lists {len(deleted):,} removed images whose files were deleted.")
         data.leave_out(deleted)
     if data.listing.table.empty:
         raise InputError("Every image in DATA was removed from the model and deleted. Name the images that stay.")
     if not record.decoding.draft:
-        summed = history.sums.contents if history.sums else []
-        data.accept_item_hashes({*summed, *record.removed_hashes})
+        in_head = history.removable_head.contents if history.removable_head else []
+        data.accept_item_hashes({*in_head, *record.removed_hashes})
     if not_copies is not None:
         data.spare(not_copies)

@@ -28,7 +28,7 @@ def _candidates(job: Job, met: list[_Result]) -> Iterator[str]:
     """`met` gains each result that meets the goal, before the next name is asked for."""
     goal = job.goal
     assert isinstance(goal, GroupGoal)
-    if job.sums:
+    if job.removable_head:
         yield "balance"
         if met:
             return

@@ -41,9 +41,13 @@ def retrain(job: Job, options: RetrainOptions) -> Outcome:
     chosen = trained.recipe | ({"share": share} if share < 1 else {})
     # The settings differ where they were unknown or were changed. Without core rows, a removable model uses none.
     recorded = {key: value for key, value in asdict(job.recipe).items() if value is not None or key == "lr"}
-    is_own = bool(trained.sums and not trained.plan.stages) or recorded.items() <= trained.recipe.items()
+    is_own = bool(trained.removable_head and not trained.plan.stages) or recorded.items() <= trained.recipe.items()
     outcome = Outcome(
-        check, chosen, plan=trained.plan.described, sums=trained.sums, selected_on_val=trained.selected_on_val
+        check,
+        chosen,
+        plan=trained.plan.described,
+        removable_head=trained.removable_head,
+        selected_on_val=trained.selected_on_val,
     )
-    outcome.recipe = trained.recipe if trained.sums else None
+    outcome.recipe = trained.recipe if trained.removable_head else None
     return replace(outcome, full_run="recipe" if is_own and share == 1 and job.lacking_rows == 0 else None)

@@ -5,7 +5,7 @@ import torch
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goals.goal import Check, Outcome
 from unshortcut.engine.job import Job
-from unshortcut.engine.removable import Sums
+from unshortcut.engine.removable import RemovableHead
 
 
 @dataclass(frozen=True)
@@ -15,15 +15,15 @@ class SubtractOptions:
 
 @method("subtract", "forget", needs=("sums",), images=True, retrains=True)
 def subtract(job: Job, options: SubtractOptions) -> Outcome:
-    """The default for a model from train --removable: take images or classes out of its sums, exactly."""
-    sums = job.sums
-    assert sums is not None and sums.rows is not None
-    leaves = torch.isin(sums.rows, job.to_forget.rows)
-    images, staying = replace(job.to_forget, rows=sums.rows[leaves]), sums.rows[~leaves]
-    left = sums.minus(job.model, images, leaves.nonzero()[:, 0].numpy())
+    """The default for a model from train --removable: take images or classes out of its head, exactly."""
+    head, rows = job.removable_head, job.head_rows
+    assert head is not None and rows is not None
+    leaves = torch.isin(rows, job.to_forget.rows)
+    images, staying = replace(job.to_forget, rows=rows[leaves]), rows[~leaves]
+    left = head.minus(job.model, images, leaves.nonzero()[:, 0].numpy())
     if len(staying) < len(left.statistics.products) and (staying >= 0).all():
-        # So few images are quickly summed anew, which leaves no rounding of the subtraction at all.
-        left = Sums.of(job.model, replace(images, rows=staying), left.entries)
+        # So few images are quickly read again, which leaves no rounding of the subtraction at all.
+        left = RemovableHead.of(job.model, replace(images, rows=staying), left.entries)
     left.assign_head(job.model)
     details = {"subtracted": len(images), "remaining": len(staying)}
-    return Outcome(Check(0, {}), details=details, sums=left, full_run="recipe")
+    return Outcome(Check(0, {}), details=details, removable_head=left, full_run="recipe")

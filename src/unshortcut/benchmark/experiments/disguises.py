@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from unshortcut.api.forget import forget
 from unshortcut.datasets.images import Images
 from unshortcut.engine.network import FrozenModel, Network, batch_mean
+from unshortcut.engine.starting_weights import shrink_and_perturb
 from unshortcut.engine.steps import Stepper
-from unshortcut.engine.without_base import shrink_and_perturb
 from unshortcut.models.classifier import WEIGHT_LAYERS, Classifier
 from unshortcut.models.head import retire
 from unshortcut.models.stages import cut_at

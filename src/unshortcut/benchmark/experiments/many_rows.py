@@ -22,7 +22,7 @@ Measure = Callable[..., dict[str, float]]
 
 
 def compare(rows: int, arch: str, device: str, measure: Measure) -> dict[str, dict[str, float]]:
-    """Each step's cost at ten times `rows`, and its growth from `rows`. `measure` runs a step in a fresh process."""
+    """Each step's cost at ten times `rows`, and its growth from `rows`. `measure` runs a step in a new process."""
     with Scratch() as folder:
         table = _write_images(folder, 10 * rows, min(MAX_CLASSES, rows // 5))
         few, many = (
@@ -55,7 +55,9 @@ def _costs(table: pd.DataFrame, folder: Path, removed: int, arch: str, device: s
         TRAINING: cost(train, data, out=model, **recipe),
         "first removal": cost(forget, model, data, images=first, out=once),
         "second removal": cost(forget, once, data, images=second, out=twice),
-        "removal of 5%": cost(forget, model, data, images=list(table["file_name"][: len(table) // 20 or 1]), out=large),
+        "removal of 1%": cost(
+            forget, model, data, images=list(table["file_name"][: len(table) // 100 or 1]), out=large
+        ),
     }
 
 

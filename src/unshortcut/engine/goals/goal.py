@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from unshortcut.caveats import Caveat
 from unshortcut.engine.network import Predict
-from unshortcut.engine.removable import Sums
+from unshortcut.engine.removable import RemovableHead
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Outcome:
     details: dict[str, Any] = field(default_factory=dict)
     # For retrained weights: the settings from which `rebuild` reproduces them, as JSON.
     plan: dict[str, Any] | None = None
-    # The sums that the head was solved from.
-    sums: Sums | None = None
-    # A removable model's recipe, if it has changed: it names the backbone that the sums belong to.
+    # For a removable model.
+    removable_head: RemovableHead | None = None
+    # A removable model's recipe, if it has changed: it names the backbone that the head belongs to.
     recipe: dict[str, Any] | None = None
     # Signs that such weights took something from the original, or from other rows, after all.
     doubts: Sequence[Caveat] = ()
@@ -79,4 +79,4 @@ class Outcome:
     @property
     def is_retrained(self) -> bool:
         """Whether the weights were made without the original's. `pipeline.claims` decides if that makes them exact."""
-        return bool(self.plan or self.sums)
+        return bool(self.plan or self.removable_head)

@@ -83,7 +83,7 @@ class ImageGoal:
         area, missed = self._auc(predict), []
         figures = {"membership_auc": area, "original_membership_auc": self._auc_before}
         if doubt := self.doubt():
-            missed.append(f"It could not be measured whether the images are gone: {doubt}")
+            missed.append(f"It could not be measured whether the images are forgotten: {doubt}")
         elif abs(area - 0.5) > AUC_LIMIT:
             missed.append(
                 f"The model is still {'more' if area > 0.5 else 'less'} sure of the images than of unseen ones: the "

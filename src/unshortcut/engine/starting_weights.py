@@ -1,4 +1,9 @@
-"""Starting again where no base is known: from noise with the original as a teacher, or from shrunken weights."""
+"""The weights that a restart begins with.
+
+With a base, what fine-tuning left unchanged stays frozen. Without one, they are random or the original's, shrunk.
+"""
+
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -7,7 +12,7 @@ from unshortcut.caveats import caveat
 from unshortcut.datasets.images import Images
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import FrozenModel
-from unshortcut.engine.training import Loss, seeded
+from unshortcut.engine.training import Loss, layer_depths, seeded
 from unshortcut.models.classifier import Classifier
 from unshortcut.models.head import retire
 from unshortcut.models.initialisation import reinitialise
@@ -17,6 +22,30 @@ NO_BASE = caveat("started-without-base")
 # The share of each weight that stays when images are forgotten.
 KEPT = 0.5
 TEACHER_TEMPERATURE, TEACHER_WEIGHT = 2.0, 0.7
+
+
+def frozen_tensors(original: Classifier, base: Classifier) -> list[str]:
+    """The tensors below the head that training left as the base's, but for rounding to 16 bits."""
+    ours, theirs = original.module.state_dict(keep_vars=True), base.module.state_dict()
+    head = {id(each) for layer in original.output_layers for each in layer.parameters()}
+    floats = {name: each for name, each in ours.items() if each.is_floating_point() and id(each) not in head}
+    return [name for name, each in floats.items() if torch.allclose(each, theirs[name], rtol=2**-8, atol=1e-7)]
+
+
+def unfrozen_share(model: Classifier, frozen: Collection[str]) -> float:
+    """The share of the layers from the first that may train to the output."""
+    depths = layer_depths(model)
+    return 1 - min((depths[each] for each in _trainable(model, frozen)), default=1)
+
+
+def trains_only_head(model: Classifier, frozen: Collection[str]) -> bool:
+    if not model.head:
+        return False
+    return _trainable(model, frozen) <= {id(each) for layer in model.head.layers for each in layer.parameters()}
+
+
+def _trainable(model: Classifier, frozen: Collection[str]) -> set[int]:
+    return {id(each) for name, each in model.module.named_parameters() if name not in frozen and each.requires_grad}
 
 
 def start_without_base(job: Job, keep: float) -> None:

@@ -1,15 +1,16 @@
-"""The sums of a removable model for DATA's train rows. Stored sums grow by the new rows alone."""
+"""A removable head for DATA's train rows. A stored one grows by the new rows alone."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from unshortcut.datasets.filters import matching, parse_filter
 from unshortcut.datasets.groups import attribute_values
 from unshortcut.datasets.images import Images
-from unshortcut.engine.removable import Sums, features_of, is_still_frozen
+from unshortcut.engine.removable import RemovableHead, features_of, is_still_frozen
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.progress import log
@@ -22,7 +23,7 @@ SPOT_CHECKS = 2
 
 
 @dataclass(frozen=True)
-class Removable:
+class RemovableOptions:
     """The values of --balance and --core."""
 
     balance: list[str] = field(default_factory=list)
@@ -34,20 +35,24 @@ class Removable:
         return cls(recipe.get("balance", []), recipe.get("core")) if record.is_removable else None
 
 
-def stored_sums(bound: BoundModel) -> Sums | None:
-    return bound.history.sums if bound.history.sums and is_still_frozen(bound.model, bound.record) else None
+def stored_head(bound: BoundModel) -> RemovableHead | None:
+    return (
+        bound.history.removable_head
+        if bound.history.removable_head and is_still_frozen(bound.model, bound.record)
+        else None
+    )
 
 
-def sums_among(bound: BoundModel, data: Data, rows: Images) -> Sums | None:
-    """The stored sums with each image's row, if `rows` hold them all under the same labels."""
-    if not (sums := stored_sums(bound)):
-        return None
-    places = _places(sums.entries, recorded_entries(data, rows, None), ["content", "label"])
-    return replace(sums, rows=rows.rows[places]) if (places >= 0).all() else None
+def head_among(bound: BoundModel, data: Data, rows: Images) -> tuple[RemovableHead, Tensor] | tuple[None, None]:
+    """The stored head and each of its images' row, if `rows` hold them all under the same labels."""
+    if not (head := stored_head(bound)):
+        return None, None
+    places = _places(head.entries, recorded_entries(data, rows, None), ["content", "label"])
+    return (head, rows.rows[places]) if (places >= 0).all() else (None, None)
 
 
-def entries_for(data: Data, train: Images, settings: Removable, earlier: Sums | None) -> pd.DataFrame:
-    """What the sums list of each image. Where DATA lacks a column, the `earlier` sums stand in for it."""
+def entries_for(data: Data, train: Images, settings: RemovableOptions, earlier: RemovableHead | None) -> pd.DataFrame:
+    """What the head lists of each image. Where DATA lacks a column, the `earlier` head stands in for it."""
     entries, table = recorded_entries(data, train, earlier), train.table
     if (conditions := parse_filter(settings.core) if settings.core else {}).keys() <= {*table}:
         entries["is_core"] = matching(table, conditions) & bool(conditions)
@@ -59,8 +64,8 @@ def entries_for(data: Data, train: Images, settings: Removable, earlier: Sums | 
     return entries
 
 
-def recorded_entries(data: Data, train: Images, earlier: Sums | None) -> pd.DataFrame:
-    """An image that the sums lack has a blank value, and is not core."""
+def recorded_entries(data: Data, train: Images, earlier: RemovableHead | None) -> pd.DataFrame:
+    """An image that the head lacks has a blank value, and is not core."""
     entries = pd.DataFrame(
         {"content": data.hashes(train), "label": train.labels.numpy(), "value": "", "is_core": False}
     )
@@ -78,16 +83,18 @@ def core_of(entries: pd.DataFrame) -> list[tuple[str, int]]:
     return sorted(zip(core["content"], core["label"], strict=True))
 
 
-def summed(model: Classifier, train: Images, entries: pd.DataFrame, earlier: Sums | None) -> tuple[Sums, int]:
-    """The sums, and how many rows were read for them. `earlier` sums must be those of `model`'s backbone."""
+def fitted_head(
+    model: Classifier, train: Images, entries: pd.DataFrame, earlier: RemovableHead | None
+) -> tuple[RemovableHead, int]:
+    """The head, and how many rows were read for it. An `earlier` one must be that of `model`'s backbone."""
     if earlier:
         places = _places(entries, earlier.entries, ["content", "label", "value"])
         old, new = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
         if lacking := len(earlier.entries) - len(old):
-            log.info("%d images in the model's sums are gone or have changed, so every row is read.", lacking)
+            log.info("%d of the model's training images are missing or have changed, so every row is read.", lacking)
         elif earlier.fits(features_of(model, train[old[:SPOT_CHECKS]]), places[old[:SPOT_CHECKS]]):
             return earlier.plus(model, train[new], entries.iloc[new]), len(new)
-    return Sums.of(model, train, entries), len(train)
+    return RemovableHead.of(model, train, entries), len(train)
 
 
 def _places(ours: pd.DataFrame, theirs: pd.DataFrame, key: list[str]) -> np.ndarray:
