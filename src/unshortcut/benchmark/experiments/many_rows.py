@@ -49,6 +49,7 @@ def _costs(table: pd.DataFrame, folder: Path, removed: int, arch: str, device: s
     model, once, twice, large = (folder / f"{len(table)}-{step}" for step in range(4))
     write_csv(table, data)
     first, second = (list(table["file_name"][start : start + removed]) for start in (0, removed))
+    share = list(table["file_name"][: len(table) // 100 or 1])
     recipe = {"arch": arch, "size": SIDE, "pretrained": False, "removable": True}
     cost = partial(measure, device=device)
     return {
@@ -56,7 +57,7 @@ def _costs(table: pd.DataFrame, folder: Path, removed: int, arch: str, device: s
         "first removal": cost(forget, model, data, images=first, out=once),
         "second removal": cost(forget, once, data, images=second, out=twice),
         "removal of 1%": cost(
-            forget, model, data, images=list(table["file_name"][: len(table) // 100 or 1]), out=large
+            forget, model, data, images=share, out=large
         ),
     }
 
