@@ -56,9 +56,7 @@ def _costs(table: pd.DataFrame, folder: Path, removed: int, arch: str, device: s
         TRAINING: cost(train, data, out=model, **recipe),
         "first removal": cost(forget, model, data, images=first, out=once),
         "second removal": cost(forget, once, data, images=second, out=twice),
-        "removal of 1%": cost(
-            forget, model, data, images=share, out=large
-        ),
+        "removal of 1%": cost(forget, model, data, images=share, out=large),
     }
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from unshortcut.datasets.copies.candidates import CROP_SIZES, DCT_SIZE, SAME_VIEW, Views, dct_features, window
 from unshortcut.datasets.copies.padding import insides
 
-# The number is the format's version. It covers the constants below, and how padding is found.
+# The number is the format's version. It covers what `entries_of` uses, the finding of padding included.
 INDEX_FILE = "copy-index-1.bin"
 # A one-way hash names the largest 64 of 14 by 14 coefficients.
 HASH_DCT_SIZE, _LARGEST = 14, 64
@@ -48,8 +48,10 @@ def _shifts(size: float) -> list[float]:
     return (np.linspace(-most, most, 1 + math.ceil(2 * most / 0.1 - 1e-9)) / size).tolist()
 
 
+# Crops with a whole side come in finer steps, since reflected padding gives them any length.
+_SIZES = CROP_SIZES + [shape for size in (0.82, 0.71, 0.61, 0.52) for shape in ((size, 1.0), (1.0, size))]
 _PATCHES_IN_CROPS = Views(
-    [window(_PATCH / w, _PATCH / h, x, y) for w, h in CROP_SIZES for x, y in product(_shifts(w), _shifts(h))]
+    [window(_PATCH / w, _PATCH / h, x, y) for w, h in _SIZES for x, y in product(_shifts(w), _shifts(h))]
     + [window(_PATCH / size, _PATCH / size, degrees=each) for size, each in product((1.0, 0.85), (-12, -6, 6, 12))]
 )
 
