@@ -28,6 +28,7 @@ def batch_mean(batch: Images, loss: Callable[[Images], Tensor]) -> Tensor:
 def gradient(loss: Tensor, parameters: Sequence[Tensor], *, keep_graph: bool = False) -> Gradient:
     """Differentiate a sum of `batch_mean` terms. Every gradient that moves weights passes through here."""
     parts = torch.autograd.grad(loss, parameters, retain_graph=keep_graph, materialize_grads=True)
+    # Summed before any masking or projection, since a mean of projections is not the projection of the mean.
     return ranks.add_up(list(parts))
 
 

@@ -101,6 +101,7 @@ class Record:
     job: str | None = None
     method: str | None = None
     seed: int = 0
+    # Decoding, search and method, without start-up, input checks or saving.
     seconds: float | None = None
     missed: list[str] = field(default_factory=list)
     caveats: list[Caveat] = field(default_factory=list)

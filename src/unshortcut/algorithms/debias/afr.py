@@ -38,6 +38,7 @@ def afr(job: Job, options: AfrOptions) -> Outcome:
         head.assign(current[:, :-1], current[:, -1])
 
     settings = grid(gamma=given_or(options.gamma, 0.0, 1.0, 2.0, 4.0, 8.0), penalty=given_or(options.penalty, 0.0, 0.1))
+    # The paper holds out part of train. A given model has seen all of it, so this fits on validation images.
     return cross_fit(job, job.predict_by_head, settings, fit, folds=2)
 
 

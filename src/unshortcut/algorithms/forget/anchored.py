@@ -1,4 +1,9 @@
-"""The `anchored` method, which is not from a paper. docs/ has its diagram and limits."""
+"""The `anchored` method, which is not from a paper. docs/methods.md gives its limits.
+
+A retrained model scatters an unseen class among the classes that it resembles, so this moves the class's features
+there. The early layers are frozen and run once. The last ones train towards the targets, while anchors hold the other
+classes in place.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -149,6 +154,7 @@ def target_features(
     offsets = torch.stack([anchors.features[anchors.labels == rival].mean(0) for rival in rivals]) - middle
     same_class = (labels[:, None] == labels).float()
     class_mean = same_class / same_class.sum(1, keepdim=True)
+    # Without this centring, most images would go to one class and stand out there.
     nearest = (logits - options.spread * class_mean @ logits)[:, rivals].argmax(1)
     targets = middle + options.gain * offsets[nearest] + options.keep * (features - class_mean @ features)
     return targets.clamp(min=0) if features.min() >= 0 else targets

@@ -1,4 +1,7 @@
-"""Our method for weights that ship. By default it is called `rewind` for a class, and `refit` for images."""
+"""Our method for weights that ship. By default it is called `rewind` for a class, and `refit` for images.
+
+Fine-tuning spreads a class or an image through every layer, so no edit of the last layers can remove it.
+"""
 
 from unshortcut.algorithms.registry import method
 from unshortcut.engine.goals.goal import Outcome

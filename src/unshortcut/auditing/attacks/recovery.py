@@ -1,4 +1,7 @@
-"""The attacks that try to bring a forgotten class back. docs/audit.md lists them."""
+"""The attacks that try to bring a forgotten class back. docs/audit.md lists them.
+
+None may depend on the scale or order of a model's units, or an equivalent model could evade it.
+"""
 
 import torch
 import torch.nn.functional as F
