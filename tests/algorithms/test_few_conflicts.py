@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import permutation_test
 from tiny import as_images, changed, trained
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.caveats import Notes
-from unshortcut.engine.goals.groups import GroupGoal, lags
+from unshortcut.engine.goals.groups import Gain, GroupGoal, lags, p_value
 from unshortcut.engine.selection import cross_validate
 from unshortcut.numerics.clusters import k_means
 from unshortcut.pipeline import debiasing
@@ -113,6 +114,33 @@ def test_cross_validation_is_no_evidence_if_val_contradicts_it(right_on_val, evi
 def test_a_lag_must_be_large_and_beyond_luck(wrong, count, others_wrong, expected):
     right = torch.cat([torch.arange(count) >= wrong, torch.arange(200) >= others_wrong])
     assert lags(right, torch.arange(count + 200) < count) == expected
+
+
+def changes(wins, losses, count):
+    places = torch.arange(count)
+    return Gain((places >= wins).double(), (places < count - losses).double(), places)
+
+
+def test_the_p_value_of_two_gains_is_that_of_flipping_every_sign():
+    points = [1 / 8] * 3 + [-1 / 8] + [1 / 50] * 6 + [-1 / 50] * 2
+    flipped = permutation_test([points], sum, permutation_type="samples", alternative="greater")
+    assert p_value(changes(3, 1, 8), changes(6, 2, 50)) == pytest.approx(flipped.pvalue)
+    assert p_value(changes(5, 0, 9)) == pytest.approx(1 / 32)
+
+
+@pytest.mark.parametrize(
+    ("rare", "usual", "met"),
+    [((3, 0), (9, 0), True), ((3, 0), (0, 0), False), ((6, 0), (0, 45), False), ((1, 0), (15, 0), False)],
+)
+def test_a_gain_counts_with_what_the_other_images_gain_or_lose(rare, usual, met):
+    """Wins and losses among 16 conflicting and 144 other images. The last result is better, and no less biased."""
+    images = as_images(tied(160, 10, 0), 2)
+    is_rare = images.labels != torch.tensor(images.table["attribute"].astype(int).to_numpy())
+    hits = torch.empty(2, 160, dtype=torch.float64)
+    hits[:, is_rare], hits[:, ~is_rare] = torch.stack(changes(*rare, 16)[:2]), torch.stack(changes(*usual, 144)[:2])
+    before, after = (F.one_hot(images.labels.where(each > 0, 1 - images.labels), 2).float() for each in hits)
+    goal = GroupGoal(lambda each: before[each.rows], images, images, ["attribute"], [], torch.Generator(), Notes())
+    assert goal.check(lambda each: after[each.rows], 0.05).met == met
 
 
 def test_k_means_finds_blobs_and_survives_identical_points():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from scipy.stats import binom, fisher_exact
 from torch import Tensor
@@ -57,9 +58,7 @@ class Gain(NamedTuple):
         return (self.after - self.before).sum().item() / max((1 - self.before).sum().item(), 1)
 
     def is_clear(self, significance: float, least: float = MIN_GAIN) -> bool:
-        changes = self.units.bincount(self.after - self.before)
-        wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
-        return self.points >= least and bool(binom.sf(wins - 1, wins + losses, 0.5) < significance)
+        return self.points >= least and p_value(self) < significance
 
     @property
     def is_loss(self) -> bool:
@@ -77,6 +76,18 @@ class Gain(NamedTuple):
 
     def __str__(self) -> str:
         return f"went from {100 * self.before.mean():.1f}% to {100 * self.after.mean():.1f}%"
+
+
+def p_value(*gains: Gain) -> float:
+    """The chance of so large a sum of these gains if every change were a coin toss. For one, this is the sign test."""
+    sums, chances, seen = np.zeros(1), np.ones(1), 0.0
+    for gain in gains:
+        signs, count = gain.units.bincount(gain.after - gain.before).sign(), max(len(gain.before), 1)
+        wins = np.arange((tosses := int(signs.abs().sum())) + 1)
+        sums = np.add.outer(sums, (2 * wins - tosses) / count).ravel()
+        chances = np.outer(chances, binom.pmf(wins, tosses, 0.5)).ravel()
+        seen += signs.sum().item() / count
+    return float(chances[sums >= seen - 1e-9].sum())
 
 
 def is_telling(right: Tensor) -> bool:
@@ -186,7 +197,8 @@ class GroupGoal:
     def judge_pooled(self, logits: Tensor, before: Tensor, after: Tensor) -> Check:
         """Like `judge`, on `conflicting_train` too. `before` and `after` are logits for those, from fits without them.
 
-        The original has learned them, so `before` is from the same remedy without groups. Val must bear that out.
+        The original has learned them, so `before` is from the same remedy without groups. That may be better or worse
+        than the original, so val must not contradict it, and a clear gain on val stands by itself.
         """
         alone, count = self.judge(logits, SIGNIFICANCE), len(self.parts[0])
         if not (isinstance(alone, GroupCheck) and before.isfinite().all() and after.isfinite().all()):
@@ -196,18 +208,16 @@ class GroupGoal:
         pool._before = torch.cat([self._before[:count], learned, self._before[count:]])
         pooled = pool.judge(torch.cat([logits[:count], after, logits[count:]]), SIGNIFICANCE)
         assert isinstance(pooled, GroupCheck)
+        if alone.claim["evidence"] == "real" and pooled.claim["evidence"] != "real":
+            return alone
         missed, claim = list(pooled.missed), pooled.claim
-        in_val, fall = self._gain(self._hits(logits), self._set.conflicting), _fall(alone.figures)
         if claim["evidence"] == "real":
             claim = claim | {"gain": claim["gain"] | {"cross_validated": True}}
+            in_val = self._gain(self._hits(logits), self._set.conflicting)
             # Among so few, one image is luck.
             if (in_val.before - in_val.after).sum() > 1:
                 missed.append(f"The {len(in_val.before)} val images that conflict with the bias {in_val}.")
-            elif fall > claim["gain"]["points"]:
-                missed.append(
-                    f"Validation accuracy fell by {fall:.1f} points, more than the conflicting images gained."
-                )
-        claim = {"evidence": "none", "gain": None} if missed else claim
+                claim = {"evidence": "none", "gain": None}
         finished = pooled.finished and not missed
         return replace(
             pooled, figures=alone.figures, missed=missed, finished=finished, claim=claim, details=alone.details
@@ -253,20 +263,22 @@ class GroupGoal:
             if lifts_worst and overall.is_clear(SEARCHED_SIGNIFICANCE, least=0):
                 return "real", overall, []
             return "none", None, [f"The worst class ({worst}) {weakest}, and all images {overall}: no clear gain."]
-        if real.is_clear(significance):
+        # Estimated groups miss some conflicting images, so a gain on the others counts too, and so does a loss.
+        others = self._gain(after, self._set.is_real & ~self._set.conflicting)
+        if real.points - max(others.points, 0) >= MIN_GAIN and p_value(real, others) < significance:
             return "real", real, []
         # While some groups go unchecked, a usual group may be the worst of the rest and far from the worst of all.
         if lifts_worst and (worst.conflicts or not self._set.small_groups):
             return "real", weakest, []
         seen = "Validation has no real image that conflicts with the bias"
         if len(real.before):
-            seen = f"The {len(real.before)} real images that conflict with the bias {real}"
+            seen = f"The {len(real.before)} real images that conflict with the bias {real}, and the others {others}"
         if not len(copies.before):
-            return "none", None, [f"{seen}, and no edit was shown to stand for the shortcut: no clear gain."]
+            return "none", None, [f"{seen}: no clear gain."]
         if not copies.is_clear(SEARCHED_SIGNIFICANCE):
-            return "none", None, [f"{seen}, and edited copies {copies}: no clear gain."]
+            return "none", None, [f"{seen}. Edited copies {copies}: no clear gain."]
         if real.is_loss or (self.fails_on_real and real.mended_share < MIN_AGREEMENT * copies.mended_share):
-            return "none", None, [f"{seen}, which does not bear out the edited copies: those {copies}."]
+            return "none", None, [f"{seen}. That does not bear out the edited copies, which {copies}."]
         return "edited", copies, []
 
     def _victims(self, after: Tensor, old: Tensor, new: Tensor) -> list[str]:
