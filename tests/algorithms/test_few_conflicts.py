@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 import unshortcut
 from unshortcut.caveats import Notes
+from unshortcut.datasets.cues import Cue, PixelScale
 from unshortcut.engine.goals.groups import Gain, GroupGoal, lags, p_value
 from unshortcut.engine.selection import cross_validate
 from unshortcut.numerics.clusters import k_means
@@ -141,6 +142,25 @@ def test_a_gain_counts_with_what_the_other_images_gain_or_lose(rare, usual, met)
     before, after = (F.one_hot(images.labels.where(each > 0, 1 - images.labels), 2).float() for each in hits)
     goal = GroupGoal(lambda each: before[each.rows], images, images, ["attribute"], [], torch.Generator(), Notes())
     assert goal.check(lambda each: after[each.rows], 0.05).met == met
+
+
+@pytest.mark.parametrize(("before", "after", "met"), [(13, 13, True), (0, 0, False), (15, 14, True), (15, 13, False)])
+def test_a_few_real_images_veto_the_copies_only_beyond_luck(before, after, met):
+    """How many of 16 conflicting images are right. Half of the copies are mended."""
+    images = as_images(textured(160, 10, 0), 2)
+    place = (images.labels != torch.tensor(images.table["attribute"].astype(int).to_numpy())).long()
+    place *= place.cumsum(0)
+    cue = Cue({}, "style", "", SimpleNamespace(add=None, remove=None), PixelScale.of(images), True, False)
+
+    def answering(right, every):
+        def predict(scored):
+            is_right = scored.rows % every == 1 if scored.edit else place[scored.rows] <= right
+            return F.one_hot(scored.labels.where(is_right, 1 - scored.labels), 2).float()
+
+        return predict
+
+    goal = GroupGoal(answering(before, 1), images, images, ["attribute"], [cue], torch.Generator(), Notes())
+    assert goal.check(answering(after, 2)).claim["evidence"] == ("edited" if met else "none")
 
 
 def test_k_means_finds_blobs_and_survives_identical_points():

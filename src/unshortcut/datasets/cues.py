@@ -16,6 +16,11 @@ SCALE_IMAGES = 256
 PRESENT, ABSENT, UNREAD = "yes", "no", "unread"
 
 
+def sent(values: Tensor, like: Tensor) -> Tensor:
+    """On the device of `like`. An ordinary copy to a GPU would wait for all the work that is queued there."""
+    return values.to(like.device, non_blocking=like.device.type != "cpu")
+
+
 class Batch(NamedTuple):
     """Pictures from 0 to 1 on any device, and the rows that they show. The same `draws` give the same edit."""
 
@@ -75,7 +80,7 @@ class PixelScale:
 
 @dataclass(frozen=True, eq=False)
 class Cue:
-    """The rows that meet `conditions` carry it."""
+    """The rows that meet `conditions` carry it. Without conditions, none does."""
 
     conditions: dict[str, str]
     # Its kind's name. A picture has at most one cue of a kind.
@@ -87,16 +92,19 @@ class Cue:
     is_two_way: bool
     # It is an exact overlay or tint, so a copy is as good as a real image.
     is_exact: bool
+    # The user named this very cue, so a result that still follows it misses its goal.
+    is_required: bool = False
 
     def __str__(self) -> str:
-        return format_filter(self.conditions)
+        return format_filter(self.conditions) or self.description
 
     @property
     def described(self) -> dict[str, object]:
-        return {"rows": str(self), "cue": self.name, "description": self.description, "two_way": self.is_two_way}
+        rows = format_filter(self.conditions)
+        return {"rows": rows, "cue": self.name, "description": self.description, "two_way": self.is_two_way}
 
     def carried_by(self, images: Images) -> Tensor:
-        return torch.tensor(matching(images.table, self.conditions))
+        return torch.tensor(matching(images.table, self.conditions) & bool(self.conditions))
 
 
 class Shuffler:
@@ -104,9 +112,9 @@ class Shuffler:
 
     def __init__(self, cues: Sequence[Cue], train: Images) -> None:
         self._kinds = []
-        for name in dict.fromkeys(
-            cue.name for cue in sorted(cues, key=lambda cue: (cue.is_exact, cue.name != "surround"))
-        ):
+        # The user's edit starts again from the file, so it must come first.
+        ordered = sorted(cues, key=lambda cue: (cue.name != "edit", cue.is_exact, cue.name != "surround"))
+        for name in dict.fromkeys(cue.name for cue in ordered):
             alike = [cue for cue in cues if cue.name == name]
             carried = torch.zeros(len(alike), train.total_rows, dtype=torch.bool)
             carried[:, train.rows] = torch.stack([cue.carried_by(train) for cue in alike])
@@ -127,7 +135,7 @@ class Shuffler:
             # An edit leaves traces. They must be on images of every class, or they become the new shortcut.
             is_edited = (gets != carries).any(0) | (draws // 10**6 % 3 < (1 if cues[0].is_exact else 2))
             traced = picks & is_edited & ~(gets | carries).any(0)
-            _apply(cues, "add", traced, inputs, images, draws // 7)
+            _apply(cues, "add", traced, inputs, images, draws // 3)
             _apply(cues, "remove", (carries & is_edited) | traced, inputs, images, draws // 3)
             _apply(cues, "add", gets & is_edited, inputs, images, draws)
         return inputs
@@ -148,4 +156,5 @@ def _apply(cues: Sequence[Cue], verb: str, chosen: Tensor, inputs: Tensor, image
     """Edit `inputs` in place. Row i of `chosen`, on the CPU, says which of them cue i is for."""
     for cue, is_chosen in zip(cues, chosen, strict=True):
         if len(places := is_chosen.nonzero()[:, 0]):
-            inputs[places] = cue.scale.edited(getattr(cue.change, verb), inputs[places], images[places], draws[places])
+            there = sent(places, inputs)
+            inputs[there] = cue.scale.edited(getattr(cue.change, verb), inputs[there], images[places], draws[places])

@@ -30,8 +30,9 @@ MIN_GAIN = 5.0
 SIGNIFICANCE, SEARCHED_SIGNIFICANCE = 0.05, 0.006
 # With this many mistakes on real conflicting images, or this share, a true repair must show on them.
 TELLING_MISTAKES, TELLING_SHARE = 10, 0.25
-# Real images must then gain at least this share of what copies gain, each counted in mistakes mended.
-MIN_AGREEMENT = 1 / 3
+# A result must mend this share of what an exact or a named cue cost the original. Real images must mend this share of
+# what copies do.
+MIN_RECOVERY = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,17 @@ class Gain(NamedTuple):
         return Gain(self.after, self.before, self.units).is_clear(SIGNIFICANCE)
 
     @property
-    def described(self) -> dict[str, Any]:
-        """The 95% interval adds one win and one loss (Bonett and Price, 2012), so a few images give a wide one."""
+    def interval(self) -> list[float]:
+        """At 95%. It adds one win and one loss (Bonett and Price, 2012), so a few images give a wide one."""
         changes, count = self.units.bincount(self.after - self.before), len(self.before) + 2
         centre = changes.sum().item() / count
         half = 1.96 * math.sqrt(max(changes.square().sum().item() + 2 - count * centre**2, 0)) / count
+        return [100 * max(centre - half, -1), 100 * min(centre + half, 1)]
+
+    @property
+    def described(self) -> dict[str, Any]:
         accuracies = {"before": 100 * self.before.mean().item(), "after": 100 * self.after.mean().item()}
-        interval = [100 * max(centre - half, -1), 100 * min(centre + half, 1)]
-        return {"count": len(self.before), **accuracies, "points": self.points, "interval": interval}
+        return {"count": len(self.before), **accuracies, "points": self.points, "interval": self.interval}
 
     def __str__(self) -> str:
         return f"went from {100 * self.before.mean():.1f}% to {100 * self.after.mean():.1f}%"
@@ -168,7 +172,7 @@ class GroupGoal:
         old, new = (100 * torch.stack([hits[group.members].mean() for group in groups]) for hits in (before, after))
         figures = self._figures(after, new) | {f"original_{k}": v for k, v in self._figures(before, old).items()}
         evidence, gain, missed = self._evidence(after, old, new, significance)
-        missed += self._victims(after, old, new)
+        missed += self._victims(after, old, new) + self._still_followed(after)
         # Validation that shares the bias rewards the shortcut, so a fall there is fair if the groups gain as much.
         fall, copies = _fall(figures), self._gain(after, ~self._set.is_real)
         mean_gain, conflicting = (new - old).mean().item(), self._gain(after, self._set.conflicting)
@@ -257,29 +261,42 @@ class GroupGoal:
             self._gain(after, each) for each in (self._set.conflicting, ~self._set.is_real, worst.members)
         )
         lifts_worst = weakest.is_clear(SEARCHED_SIGNIFICANCE) and new.min() - old.min() >= MIN_GAIN
-        if not self._has_attributes:
-            # Trading one class for another lifts the worst class too, and removes no bias.
-            overall = self._gain(after, self._set.is_real)
-            if lifts_worst and overall.is_clear(SEARCHED_SIGNIFICANCE, least=0):
-                return "real", overall, []
-            return "none", None, [f"The worst class ({worst}) {weakest}, and all images {overall}: no clear gain."]
-        # Estimated groups miss some conflicting images, so a gain on the others counts too, and so does a loss.
         others = self._gain(after, self._set.is_real & ~self._set.conflicting)
-        if real.points - max(others.points, 0) >= MIN_GAIN and p_value(real, others) < significance:
-            return "real", real, []
-        # While some groups go unchecked, a usual group may be the worst of the rest and far from the worst of all.
-        if lifts_worst and (worst.conflicts or not self._set.small_groups):
-            return "real", weakest, []
-        seen = "Validation has no real image that conflicts with the bias"
-        if len(real.before):
-            seen = f"The {len(real.before)} real images that conflict with the bias {real}, and the others {others}"
+        if self._has_attributes:
+            # Estimated groups miss some conflicting images, so a gain on the others counts too, and so does a loss.
+            if real.points - max(others.points, 0) >= MIN_GAIN and p_value(real, others) < significance:
+                return "real", real, []
+            # While some groups go unchecked, a usual group may be the worst of the rest and far from the worst of all.
+            if lifts_worst and (worst.conflicts or not self._set.small_groups):
+                return "real", weakest, []
+            seen = "Validation has no real image that conflicts with the bias"
+            if len(real.before):
+                seen = f"The {len(real.before)} real images that conflict with the bias {real}, and the others {others}"
+        else:
+            # Trading one class for another lifts the worst class too, and removes no bias.
+            if lifts_worst and others.is_clear(SEARCHED_SIGNIFICANCE, least=0):
+                return "real", others, []
+            seen = f"The worst class ({worst}) {weakest}, and all images {others}"
         if not len(copies.before):
             return "none", None, [f"{seen}: no clear gain."]
         if not copies.is_clear(SEARCHED_SIGNIFICANCE):
             return "none", None, [f"{seen}. Edited copies {copies}: no clear gain."]
-        if real.is_loss or (self.fails_on_real and real.mended_share < MIN_AGREEMENT * copies.mended_share):
+        # Could the real mistakes have been mended at the copies' rate, with one image allowed for luck?
+        mended, mistakes = (real.after - real.before).sum().item(), (1 - real.before).sum().item()
+        is_behind = binom.cdf(mended + 1, mistakes, copies.mended_share) < SIGNIFICANCE
+        if is_behind and real.mended_share < MIN_RECOVERY * copies.mended_share:
             return "none", None, [f"{seen}. That does not bear out the edited copies, which {copies}."]
         return "edited", copies, []
+
+    def _still_followed(self, after: Tensor) -> list[str]:
+        """An exact or a named cue whose copies the original failed on, and the result too."""
+        usual = 100 * self._before[self._set.is_real].mean().item()
+        gains = {name: self._gain(after, members) for name, members in self._set.required.items()}
+        return [
+            f"The copies for {name} {gain}, so the model still follows it."
+            for name, gain in gains.items()
+            if (cost := usual - 100 * gain.before.mean()) >= MAX_ACCURACY_DROP and gain.points < MIN_RECOVERY * cost
+        ][:1]
 
     def _victims(self, after: Tensor, old: Tensor, new: Tensor) -> list[str]:
         """A group that clearly fell, to below where the original's worst stood."""

@@ -40,10 +40,24 @@ class Group:
 class ValidationSet:
     """Every tensor here has one value for each image of `parts`, in order. The first part holds the real images."""
 
-    def __init__(self, train: Images, val: Images, columns: Sequence[str], parts: list[Images]) -> None:
-        self._train, self._val, self._columns, self.parts, real = train, val, columns, parts, parts[0]
+    def __init__(
+        self,
+        train: Images,
+        val: Images,
+        columns: Sequence[str],
+        real: Images,
+        copies: Sequence[tuple[Cue, Images]] = (),
+    ) -> None:
+        self._train, self._val, self._columns, self._copies = train, val, columns, copies
+        self.parts = parts = [real, *(images for _, images in copies)]
         self.labels = torch.cat([part.labels for part in parts])
         self.is_real = torch.arange(len(self.labels)) < len(real)
+        # Which are the copies of each cue that is exact, or that the user named.
+        self.required = {
+            str(cue): torch.cat([torch.full((len(images),), owner is cue) for owner, images in [(None, real), *copies]])
+            for cue, _ in copies
+            if cue.is_exact or cue.is_required
+        }
         rows = torch.cat([part.rows for part in parts])
         self.units = pair_ids(replace(real, rows=rows))
         self.in_val = self.is_real & torch.isin(rows, val.rows)
@@ -66,16 +80,16 @@ class ValidationSet:
         strata = group_ids(val, columns)
         real = val.sample_each(strata, max(ENOUGH_IMAGES, SCORED_IMAGES // len(strata.unique())), generator)
         # An edit judges only if it was shown to stand for the shortcut.
-        copies = _copies(train, real, [cue for cue in cues if cue.is_two_way], generator)
-        return cls(train, val, columns, [real, *copies])
+        judging = [cue for cue in cues if cue.is_two_way or cue.is_required]
+        return cls(train, val, columns, real, list(_copies(train, real, judging, generator)))
 
     def with_real(self, more: Images) -> "ValidationSet":
         """With these after its own real images. They count in their groups, and not in the overall accuracy."""
-        return ValidationSet(self._train, self._val, self._columns, [self.parts[0] + more, *self.parts[1:]])
+        return ValidationSet(self._train, self._val, self._columns, self.parts[0] + more, self._copies)
 
     def whole(self) -> "ValidationSet":
         """All of the validation split, and no copies."""
-        return ValidationSet(self._train, self._val, self._columns, [self._val])
+        return ValidationSet(self._train, self._val, self._columns, self._val)
 
     @property
     def wanted(self) -> list[dict[str, Any]]:
@@ -101,7 +115,9 @@ def _groups(train: Images, real: Images, column: str) -> Iterator[Group]:
         yield Group(names[label], column or None, value or None, positions, bool(is_conflicting))
 
 
-def _copies(train: Images, real: Images, cues: Sequence[Cue], generator: torch.Generator) -> Iterator[Images]:
+def _copies(
+    train: Images, real: Images, cues: Sequence[Cue], generator: torch.Generator
+) -> Iterator[tuple[Cue, Images]]:
     """Validation images with a cue put on where it is rare for their class, or taken off where it is common."""
     count = max(EDITED_IMAGES // (2 * len(cues)), 2 * MIN_GROUP_SIZE) if cues else 0
     for cue in cues:
@@ -114,4 +130,4 @@ def _copies(train: Images, real: Images, cues: Sequence[Cue], generator: torch.G
             (cue.change.remove, real[is_common & carries]),
         ):
             if len(sources):
-                yield cue.scale.copies(change, sources.sample_evenly(sources.labels, count, generator))
+                yield cue, cue.scale.copies(change, sources.sample_evenly(sources.labels, count, generator))
