@@ -43,7 +43,9 @@ class View(dict[str, Any]):
         if self.page:
             # In a frame of its own, the page's styles and the notebook's leave each other alone.
             style = "width: 100%; height: 44em; border: 0; resize: vertical; background: white"
-            body = f'<iframe sandbox title="Report" style="{style}" srcdoc="{escape(self.page)}"></iframe>'
+            body = (
+                f'<iframe sandbox="allow-scripts" title="Report" style="{style}" srcdoc="{escape(self.page)}"></iframe>'
+            )
         else:
             shown = ((name, table) for name in self._tables if len(table := self.table(name)))
             body = "".join(

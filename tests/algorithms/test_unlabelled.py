@@ -113,7 +113,7 @@ def test_the_images_worth_labelling_conflict_and_can_be_added_to_data(case):
 def test_an_unlabelled_image_is_on_record_can_be_forgotten_and_stays_out(case, tmp_path):
     file, inputs = case.wild["file_name"][0], Path(f"{case.result.out}.private/rows.csv").read_text()
     assert all(f"{sha256(each)},,unlabelled" in inputs for each in case.wild["file_name"])
-    with pytest.raises(unshortcut.InputError, match="starts afresh"):
+    with pytest.raises(unshortcut.InputError, match="a method that retrains"):
         unshortcut.forget(case.result.model, case.data, images=[file], method="neggrad")
     asked = {"images": [file], "base": base(), "max_loss": 100, "out": tmp_path / "cleaned"}
     cleaned = unshortcut.forget(case.result.model, case.data, **asked)

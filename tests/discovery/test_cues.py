@@ -8,7 +8,20 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from planted_cues import SHORTCUTS, SIDE, Detector, on_grass, photos, scene_of, whiteness, with_plant, with_subjects
+from planted_cues import (
+    SHORTCUTS,
+    SIDE,
+    Detector,
+    close_up,
+    on_grass,
+    photos,
+    radiographs,
+    scene_of,
+    whiteness,
+    with_plant,
+    with_subjects,
+)
+from pretend_gpu import DEVICE, PretendGpu
 from torch.utils.data import TensorDataset
 
 import unshortcut
@@ -17,6 +30,7 @@ from unshortcut.datasets import planted
 from unshortcut.datasets.cues import Cue, Shuffler
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.datasets.masks import with_masks
+from unshortcut.discovery.cues.concepts import Patches, concept_kind
 from unshortcut.discovery.cues.registry import CUE_KINDS, Sides
 from unshortcut.discovery.scene import Scene
 from unshortcut.models.classifier import Classifier
@@ -26,9 +40,9 @@ from unshortcut.session import Session
 COUNT = 80
 
 
-def sides_for(marked, plain):
+def sides_for(marked, plain, device="cpu"):
     labels = torch.cat([torch.ones(len(marked)), torch.zeros(len(plain))]).long()
-    scene = scene_of(TensorDataset(torch.cat([marked, plain]), labels, labels))
+    scene = scene_of(TensorDataset(torch.cat([marked, plain]), labels, labels), device)
     return Sides(scene, scene.train[: len(marked)], scene.train[len(marked) :], len(marked))
 
 
@@ -42,14 +56,23 @@ EXAMPLES = {
     "cast": planted_on(planted.cast),
     "style": planted_on(SHORTCUTS["grain"][0]),
     "surround": lambda: (on_grass(*with_subjects(COUNT, 0)), with_subjects(COUNT, 1)[0]),
+    "framing": lambda: (with_plant(radiographs(COUNT, 0), close_up), radiographs(COUNT, 1)),
+    "concept": lambda: (with_subjects(COUNT, 0)[0], photos(COUNT, 1)),
 }
 
 
-@pytest.mark.parametrize("name", CUE_KINDS)
+def find(name, sides):
+    if name != "concept":
+        return CUE_KINDS[name].find(sides)
+    patches = Patches.clustered(sides.scene.maps, sides.scene.train, 6, sides.scene.generator)
+    return concept_kind(patches, int(patches(sides.ours)[:, 8, 8].mode().values)).find(sides)
+
+
+@pytest.mark.parametrize("name", [*CUE_KINDS, "concept"])
 def test_a_cue_is_seen_put_on_and_taken_off_and_its_control_lacks_it(name):
     marked, plain = EXAMPLES[name]()
     sides = sides_for(marked, plain)
-    scene, cue = sides.scene, CUE_KINDS[name].find(sides)
+    scene, cue = sides.scene, find(name, sides)
 
     def share(images, change=None):
         return scene.detector(cue.shown_by)(scene.scale.copies(change, images) if change else images).float().mean()
@@ -58,10 +81,27 @@ def test_a_cue_is_seen_put_on_and_taken_off_and_its_control_lacks_it(name):
     assert max(share(sides.theirs), share(sides.ours, cue.remove), share(sides.theirs, cue.control)) < 0.2
     batch = scene.batch(sides.theirs[:8])
     assert torch.equal(cue.add(batch), cue.add(batch)) and not torch.equal(cue.control(batch), batch.pictures)
-    # A tensor without values fails on anything that would wait for a device.
-    for change in (cue.add, cue.remove):
-        assert change(batch._replace(pictures=batch.pictures.to("meta"))).shape == batch.pictures.shape
-    assert CUE_KINDS[name].find(sides_for(plain[::2], plain[1::2])) is None
+    assert name == "concept" or find(name, sides_for(plain[::2], plain[1::2])) is None
+
+
+@pytest.mark.parametrize("name", [*CUE_KINDS, "concept"])
+def test_a_cue_is_found_on_the_device_and_dealt_out_without_waiting_for_it(name):
+    marked, plain = EXAMPLES[name]()
+    with PretendGpu() as gpu:
+        sides = sides_for(marked[:48], plain[:48], DEVICE)
+        scene, cue = sides.scene, find(name, sides)
+        heavy = (torch.ops.aten.convolution.default, torch.ops.aten._fft_r2c.default)
+        assert cue.words and all(is_there for op, is_there in gpu.ops if op in heavy)
+        assert scene.detector(cue.shown_by)(sides.ours).float().mean() > 0.8
+        assert cue.control(scene.batch(sides.theirs[:4])).device == DEVICE
+        shuffler = Shuffler([Cue({"attribute": "1"}, name, "", cue, scene.scale, True, True)], scene.train)
+        draws = torch.randint(2**30, (len(scene.train),), generator=scene.generator)
+        # The first pass fills the caches of masks.
+        shuffler.shuffled(scene.train, draws)
+        gpu.waits = 0
+        inputs = shuffler.shuffled(scene.train, draws)
+        assert gpu.waits == 0
+        assert not inputs.equal(scene.train.inputs()) and gpu.waits == 1
 
 
 def test_shuffling_leaves_a_cue_as_common_in_one_class_as_in_the_other():
@@ -84,11 +124,11 @@ def test_a_stamp_in_one_place_is_told_from_the_outline_of_centred_objects(tmp_pa
         torch.tensor(np.stack([Image.open(tmp_path / name) for name in names])).permute(0, 3, 1, 2) / 255
         for _, names in rows.groupby("label")["file_name"]
     )
-    find = CUE_KINDS["mark"].find
-    assert find(sides_for(trousers, bags)) is None is find(sides_for(bags, trousers))
+    find_mark = CUE_KINDS["mark"].find
+    assert find_mark(sides_for(trousers, bags)) is None is find_mark(sides_for(bags, trousers))
     trousers[:, :, 1:5, 22:26] = 1
     sides = sides_for(trousers, bags)
-    changed = (find(sides).add(sides.scene.batch(sides.theirs)._replace(pictures=bags * 0)) > 0.5).all(1)
+    changed = (find_mark(sides).add(sides.scene.batch(sides.theirs)._replace(pictures=bags * 0)) > 0.5).all(1)
     assert changed[:, 1:5, 22:26].all() and changed.sum() == 16 * len(bags)
 
 

@@ -79,13 +79,14 @@ def test_a_slice_is_found_where_mistakes_have_a_cause_and_not_where_they_are_ran
     class Reds:
         """An image-text model that knows one phrase."""
 
-        def __init__(self, device):
+        def __init__(self, *_):
             pass
 
         def texts(self, phrases):
             return torch.tensor([[float(phrase.endswith(" red"))] for phrase in phrases])
 
-        def pictures(self, shown):
+        def images(self, scene, images):
+            shown = scene.pictures(images)
             return (shown[:, 0] - shown[:, 1]).mean((1, 2))[:, None]
 
     monkeypatch.setattr(words, "Describer", Reds)
@@ -175,6 +176,7 @@ def test_from_a_watermark_to_a_model_without_it(cli, tmp_path):
     first, written = finished.json["findings"][0], pd.read_csv(tmp_path / "found/manifest.csv")
     assert finished.status == 0 and finished.json == json.loads((tmp_path / "found/discovery.json").read_text())
     assert (first["kind"], first["label"], first["status"]) == ("mark", "coat", "confirmed")
+    assert next(each for each in finished.json["concepts"] if each["label"] == "coat")["finding"] == "mark_coat"
     assert first["effect"] == everything["findings"][0]["effect"]
     assert written[["label", "split"]].equals(rows[["label", "split"]])
     assert (written["mark_coat"] == "unread").equals(rows["split"] == "test")

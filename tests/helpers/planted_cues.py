@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from unshortcut.datasets import planted
+from unshortcut.discovery.pixels import distance_from_centre
 from unshortcut.discovery.scene import Scene
 from unshortcut.models.classifier import Classifier
 
@@ -40,6 +41,11 @@ def bars(picture, random):
     barred = Image.new("RGB", picture.size, tuple(random.integers(256, size=3).tolist()))
     barred.paste(picture.crop((0, width, SIDE, SIDE - width)), (0, width))
     return barred
+
+
+def close_up(picture, _=None):
+    width, height = picture.size
+    return picture.resize(picture.size, box=(0.12 * width, 0.12 * height, 0.88 * width, 0.88 * height))
 
 
 def heavy_blur(picture, random):
@@ -85,9 +91,10 @@ SHORTCUTS = {
 }
 
 
-def scene_of(dataset):
+def scene_of(dataset, device="cpu"):
     images = as_images(dataset)
     model = Classifier(Detector(whiteness), images[:2].inputs())
+    images.decoder.device, model.example = torch.device(device), model.example.to(device)
     return Scene(model, images, images[:0], lambda: None, torch.Generator().manual_seed(0))
 
 
@@ -98,6 +105,11 @@ def with_subjects(count, seed):
     places = torch.stack(torch.meshgrid(torch.arange(SIDE), torch.arange(SIDE), indexing="ij")) + 0.5
     masks = (places - centres).norm(dim=1, keepdim=True) < 6
     return torch.tensor([0.9, 0.2, 0.2]).view(3, 1, 1).where(masks, photos(count, seed)), masks
+
+
+def radiographs(count, seed):
+    """Bright in the middle and dark towards the edges."""
+    return (photos(count, seed) + 0.35 - 0.6 * distance_from_centre((SIDE, SIDE))).clamp(0, 1)
 
 
 def on_grass(pictures, masks):

@@ -2,13 +2,11 @@
 
 import html
 import json
-import os
-import shutil
 
 import pandas as pd
 import pytest
 import torch
-from selenium import webdriver
+from chromium import opened, requested
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -22,15 +20,6 @@ from unshortcut.report.pictures import grad_cam_panel
 
 SCRIPT = "<script>alert(1)</script>"
 NAMES = {"coat": SCRIPT, "trouser": "$x$ {{ 1 + 1 }}", "bag": '"><img src=x>' + "w" * 60}
-BROWSER_FLAGS = (
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-)
 NO_PICTURES = Exhibits([], {}, {})
 
 
@@ -78,27 +67,12 @@ def result(full):
 @pytest.fixture(scope="module")
 def browser(full):
     """Chromium, with the full report open."""
-    binary = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    driver = shutil.which("chromedriver")
-    if not (binary and driver):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium and chromedriver are not on PATH.")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in BROWSER_FLAGS + (("--no-sandbox",) if is_root else ()):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        chromium.get((full / "report.html").as_uri())
+    with opened(full / "report.html") as chromium:
         yield chromium
 
 
 def test_the_page_logs_nothing_and_requests_nothing(browser, full):
-    page = (full / "report.html").as_uri()
-    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
-    requests = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
-    urls = {request["request"]["url"] for request in requests if request["documentURL"] == page}
-    assert {url for url in urls if not url.startswith("data:")} == {page}
+    assert requested(browser, full / "report.html") == {(full / "report.html").as_uri()}
     assert browser.get_log("browser") == []
 
 

@@ -10,7 +10,7 @@ from unshortcut.auditing.requirements import parse_requirement
 from unshortcut.audits import references as referencing
 from unshortcut.audits.advice import Adviser
 from unshortcut.audits.models import Models, reference_name
-from unshortcut.audits.reliance import load_edits, read_found
+from unshortcut.audits.reliance import read_found
 from unshortcut.audits.run import Questions, run_audit
 from unshortcut.datasets.filters import parse_filter
 from unshortcut.datasets.named_images import ImageNames
@@ -22,7 +22,7 @@ from unshortcut.report.page import render, render_request
 from unshortcut.report.summary import summarise
 from unshortcut.session import DataSource, Names, Session, as_names
 from unshortcut.session.shared import Shared, takes_shared
-from unshortcut.user.code import Code
+from unshortcut.user.code import Code, load_edits
 from unshortcut.views import View
 
 REPORT_FILE, REQUEST_FILE = "report.html", "request.html"

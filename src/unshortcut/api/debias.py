@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from unshortcut.algorithms.registry import find_method
@@ -18,6 +18,7 @@ from unshortcut.pipeline.unlabelled import list_unlabelled, teacher_for
 from unshortcut.pipeline.unlearning import Run
 from unshortcut.session import DataSource, Names, Session, as_names
 from unshortcut.session.shared import Shared, takes_shared
+from unshortcut.user.code import Code, load_edits
 
 
 @takes_shared
@@ -35,6 +36,8 @@ def debias(
     masks: PathLike | None = None,
     unlabelled: PathLike | None = None,
     teacher: ModelSource | None = None,
+    suspect: str | Sequence[str] | None = None,
+    edits: Code | Sequence[Code] | None = None,
     **shared: Unpack[Shared],
 ) -> Result:
     """Return a copy of `model` that leans less on a shortcut. Given no attribute, find it first, as `discover` does.
@@ -54,6 +57,8 @@ def debias(
         masks: A folder with a picture for some or all images that shows where the subject is.
         unlabelled: A folder of images from where the model is used, without labels.
         teacher: The network that labels those. By default DINOv2-small, and with "none" the base.
+        suspect: Descriptions such as "a man|a woman". An image-text model sorts the images by them into groups.
+        edits: Functions from a PIL image to an edited one of the same class. The model learns to ignore them.
 
     Example:
         >>> result = unshortcut.debias(model, data, "colour", method="reweight")
@@ -66,13 +71,15 @@ def debias(
         raise InputError("--teacher labels the images of --unlabelled. Name that folder too.")
     if unlabelled is not None and chosen.name != "auto" and "unlabelled" not in chosen.needs:
         raise InputError(f"Method {chosen.name} has no use for --unlabelled. Use distil, or leave --method out.")
+    if edits and chosen.name != "auto" and "cue" not in chosen.needs:
+        raise InputError(f"Method {chosen.name} cannot train against --edit. Use transplant, or leave --method out.")
     session = Session(data, shared, out=out, private=private, other_inputs=[model, base, masks, unlabelled, teacher])
     if unlabelled is not None:
         session.data.unlabelled = list_unlabelled(unlabelled, session.notes)
         session.output.reserve_store()
     session.data.listing = with_masks(session.data.listing, masks)
     conditions = None if forget is None else parse_filter(forget)
-    bias = Bias.given(session, as_names(attributes), conditions, Found.behind(data))
+    bias = Bias.given(session, as_names(attributes), conditions, Found.behind(data), load_edits(edits), suspect)
     with repeatable(session.seed, session.device):
         bound = session.open(model)
         session.data.listing.verify()

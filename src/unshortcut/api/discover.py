@@ -2,8 +2,6 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,34 +10,42 @@ import pandas as pd
 import torch
 
 from unshortcut import records
-from unshortcut.caveats import caveat, described
-from unshortcut.commands import shell_command
+from unshortcut.caveats import Notes, caveat, described
 from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.masks import MASK, subject_columns, with_masks
 from unshortcut.datasets.readers.columns import TableOptions
 from unshortcut.datasets.readers.csv_table import write_csv
 from unshortcut.datasets.readers.tables import file_column
 from unshortcut.discovery import words
-from unshortcut.discovery.columns import filled, name_columns, rows_to_fill
+from unshortcut.discovery.columns import filled, free_name, name_columns, rows_to_fill
+from unshortcut.discovery.concepts import find_concepts
 from unshortcut.discovery.findings import Finding
+from unshortcut.discovery.maps import Maps
 from unshortcut.discovery.scene import Scene
 from unshortcut.discovery.search import find_shortcuts
 from unshortcut.discovery.slices import find_slices
-from unshortcut.discovery.stored import DISCOVERY_FILE, MANIFEST_FILE, REPORT_FILE
+from unshortcut.discovery.stored import DISCOVERY_FILE, MANIFEST_FILE, REPORT_FILE, write_concepts
+from unshortcut.discovery.suspicions import SUSPECT_COLUMN, Suspicion, descriptions_of, try_edit
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
+from unshortcut.models.teacher import NO_TEACHER, load_teacher
 from unshortcut.pipeline.bases import BaseFinder
+from unshortcut.pipeline.debiasing import own_edits
 from unshortcut.pipeline.inputs import usable_images
 from unshortcut.pipeline.provenance import library_versions
-from unshortcut.report.discovery import render
+from unshortcut.preprocessing import Preprocessing
+from unshortcut.report.cure import Cure
+from unshortcut.report.discovery import lit_pictures, render
 from unshortcut.session import DataSource, Session
 from unshortcut.session.shared import Shared, takes_shared
+from unshortcut.user.code import Code, as_sequence, load_edits
 from unshortcut.views import View
 
 NO_VAL = caveat("discovery-without-val")
 UNREAD_ROWS = caveat("rows-unread")
 
 _FINDING_COLUMNS = ["status", "kind", "label", "effect", "share_in_class", "share_elsewhere", "column", "description"]
+_CONCEPT_COLUMNS = ["column", "label", "effect", "area", "share_in_class", "share_elsewhere"]
 
 
 @takes_shared
@@ -48,6 +54,9 @@ def discover(
     data: DataSource,
     *,
     out: PathLike | None = None,
+    suspect: str | Sequence[str] | None = None,
+    edits: Code | Sequence[Code] | None = None,
+    teacher: ModelSource | None = None,
     describe: bool = False,
     base: ModelSource | None = None,
     masks: PathLike | None = None,
@@ -56,12 +65,15 @@ def discover(
 ) -> View:
     """Find what `model` leans on, test it by experiment, and return what discovery.json holds.
 
-    Its tables are `findings`, and `images`, which says for each row of `data` whether it has each finding.
+    Its tables are `findings`, `concepts`, and `images`, which says for each row of `data` whether it has each.
 
     Args:
         model: A folder, a checkpoint, a hub id or a module.
         data: A folder, a manifest, a DataFrame or Datasets by split. No finding rests on its test rows.
         out: The folder to write discovery.json, manifest.csv and report.html to.
+        suspect: Descriptions such as "a man|a woman". An image-text model sorts the images by them into a column.
+        edits: Functions from a PIL image to an edited one of the same class, to test the model with.
+        teacher: The network whose features define the concepts. By default the base, or else `model`.
         describe: Let an image-text model propose words for styles, surroundings and slices.
         base: The weights that `model` was fine-tuned from, if they cannot be found automatically.
         masks: A folder with a picture for some or all images that shows where the subject is.
@@ -72,36 +84,57 @@ def discover(
         >>> found.table("findings")["status"][0]
         'confirmed'
     """
-    session = Session(data, shared, out=out, other_inputs=[model, base, masks], reads_test=True)
+    session = Session(data, shared, out=out, other_inputs=[model, base, masks, teacher], reads_test=True)
     session.data.listing = with_masks(session.data.listing, masks)
     whole, learned_from = session.data.listing.table, session.data.listing.without_test()
     # With the test rows last, their presence changes no other row's number, and so no random choice.
     order = np.argsort((whole["split"] == "test").to_numpy(), kind="stable")
     session.data.listing = replace(learned_from, table=whole.iloc[order]) if all_rows else learned_from
-    describer = words.Describer(session.device) if describe else None
+    codes, descriptions = load_edits(edits), None if suspect is None else descriptions_of(suspect)
+    flag = "--suspect" if descriptions else "--describe"
+    describer = words.Describer(session.device, flag) if describe or descriptions else None
     with repeatable(session.seed, session.device):
         bound = session.open(model)
         images, start = usable_images(bound, "Discovery"), time.perf_counter()
         splits, generator = map(images.in_split, ("train", "val")), torch.Generator().manual_seed(session.seed)
         scene = Scene(bound.model, next(splits), next(splits), BaseFinder(session, bound, base), generator)
-        findings = _search(scene, session)
+        maps, own = _concept_maps(scene, teacher, session), own_edits(scene, codes)
+        # A generator of its own, so that all_rows changes no finding.
+        sampler, sampling = torch.Generator().manual_seed(session.seed), Notes()
+        read = bound.images - bound.removed if all_rows else rows_to_fill(images, sampler, sampling)
+        suspicion = Suspicion.of(scene, descriptions, describer, read) if descriptions and describer else None
+        findings = [*_search(scene, session), *(try_edit(scene, each) for each in own)]
         name_columns(findings, whole.columns)
-        if describer:
+        if describer and describe:
             words.describe(scene, findings, describer)
-        table = whole
-        if not all(finding.is_column for finding in findings):
-            read = bound.images - bound.removed if all_rows else rows_to_fill(images, generator, session.notes)
-            table = _with_columns(whole, filled(findings, read), session)
+        concepts = find_concepts(scene, maps, findings) if maps else []
+        for concept in concepts:
+            concept.column = free_name(concept.column, whole.columns)
+        table = filled([*findings, *concepts], read)
+        if suspicion:
+            findings.append(suspicion.finding(scene, column := free_name(SUSPECT_COLUMN, table.columns)))
+            table[column] = suspicion.values
+        if len(table.columns) > len(whole.columns):
+            session.notes.extend(sampling.caveats)
+        table = _with_columns(whole, table, session)
+        findings.sort(key=lambda finding: finding.rank, reverse=True)
+        lit = [lit_pictures(each) for each in concepts]
     flags = {"--base": base, **session.flags, "--seed": session.seed or None}
     manifest = Path(out, MANIFEST_FILE) if out is not None and not session.data.listing.fetch_item else None
     # The manifest that is written has our own columns.
     flags |= TableOptions().flags if manifest else {"--masks": masks}
-    cure = partial(_cure, model, manifest or data, flags, bool(manifest))
+    flags |= {} if manifest or not descriptions else {"--suspect": "|".join(descriptions)}
+    is_python = not all(isinstance(each, str) for each in as_sequence(edits))
+    cure = Cure(model, manifest or data, flags, bool(manifest), [each.name for each in codes], is_python)
     confirmed = [each for each in findings if each.is_confirmed]
     result: dict[str, Any] = {
         "format_version": records.FORMAT_VERSION,
-        "findings": [each.described | {"command": cure([each]) if each.is_confirmed else None} for each in findings],
-        "command": cure(confirmed) if confirmed else None,
+        "findings": [
+            each.described | {"command": cure([each.column]) if each.is_confirmed or each.kind == "suspicion" else None}
+            for each in findings
+        ],
+        "concepts": [each.described | {"command": cure([each.column]) if manifest else None} for each in concepts],
+        "command": cure([each.column for each in confirmed]) if confirmed else None,
         "images": {"train": len(scene.train), "val": len(scene.val)},
         **described(session.notes.caveats),
         "seed": session.seed,
@@ -109,7 +142,7 @@ def discover(
         "device": str(session.device),
         "versions": library_versions(),
     }
-    page = render(result, [finding.exhibits for finding in findings], bound.classes.name)
+    page = render(result, [finding.exhibits for finding in findings], lit, cure, bound.classes.name)
 
     def write(folder: Path) -> None:
         is_portable = isinstance(data, str | os.PathLike) and manifest and not Path(data).expanduser().is_absolute()
@@ -118,6 +151,9 @@ def discover(
         moved = {each: file_column([_relative(file, home) for file in table[each]], table.index) for each in paths}
         records.write_json(folder / DISCOVERY_FILE, result)
         write_csv(table.assign(**moved), folder / MANIFEST_FILE)
+        if concepts:
+            names = [_relative(each, home) if is_portable else each for each in read.table["file_name"]]
+            write_concepts(folder, names, concepts[0].concept.patches(read))
         # A file name need not be valid UTF-8.
         (folder / REPORT_FILE).write_text(page, encoding="utf-8", errors="backslashreplace")
 
@@ -126,6 +162,7 @@ def discover(
         f"Confirmed: {', '.join(each.column for each in confirmed)}." if confirmed else "No shortcut was confirmed."
     )
     tables = {"findings": pd.DataFrame(result["findings"], columns=_FINDING_COLUMNS), "images": table}
+    tables["concepts"] = pd.DataFrame(result["concepts"], columns=_CONCEPT_COLUMNS)
     return View(result, summary=summary, tables=tables, page=page)
 
 
@@ -136,6 +173,15 @@ def _search(scene: Scene, session: Session) -> list[Finding]:
             NO_VAL, "DATA has no val split. On images that it was trained on, a model's faults show less."
         )
     return sorted(findings + find_slices(scene), key=lambda finding: finding.rank, reverse=True)
+
+
+def _concept_maps(scene: Scene, teacher: ModelSource | None, session: Session) -> Maps | None:
+    if scene.scale is None:
+        return None
+    if teacher is None or teacher == NO_TEACHER:
+        return scene.maps
+    student = scene.train.decoder.preprocessing or Preprocessing()
+    return Maps.of_teacher(load_teacher(teacher, student, 0, session.device, session.notes), scene.scale)
 
 
 def _with_columns(whole: pd.DataFrame, read: pd.DataFrame, session: Session) -> pd.DataFrame:
@@ -152,25 +198,3 @@ def _with_columns(whole: pd.DataFrame, read: pd.DataFrame, session: Session) -> 
 
 def _relative(file: str, folder: Path) -> str:
     return os.path.relpath(Path(file).parent.resolve() / Path(file).name, folder) if file else file
-
-
-def _cure(
-    model: ModelSource, data: DataSource, flags: dict[str, Any], has_columns: bool, findings: Sequence[Finding]
-) -> str:
-    """A shell command, or a Python call if an input is a Python object.
-
-    Without a manifest to name columns in, `debias` finds the confirmed cues again by itself.
-    """
-    columns = [each.column for each in findings] if has_columns else None
-    flags = {flag: value for flag, value in flags.items() if value is not None}
-    if all(isinstance(each, str | int | os.PathLike) for each in (model, data, *flags.values())):
-        out = next(name for number in count(1) if not Path(name := "debiased" + f"-{number}" * (number > 1)).exists())
-        return shell_command("debias", [model, data], {"--attribute": columns} | flags | {"--out": out})
-
-    def spelled(name: str, value: Any) -> str:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        return repr(value) if isinstance(value, str | int) else name
-
-    names = {flag.removeprefix("--").replace("-", "_"): value for flag, value in flags.items()}
-    arguments = [spelled("model", model), spelled("data", data), *([repr(columns)] if columns else [])]
-    return f"unshortcut.debias({', '.join([*arguments, *(f'{k}={spelled(k, v)}' for k, v in names.items())])})"

@@ -8,13 +8,11 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
-from unshortcut.datasets.cues import PixelScale
 from unshortcut.datasets.groups import balancing_weights
 from unshortcut.datasets.images import Images
+from unshortcut.discovery.cues.edits import Lens
 from unshortcut.discovery.experiment import is_clear
-from unshortcut.discovery.pixels import size_of
 from unshortcut.discovery.probes import Probe
 from unshortcut.engine.network import CHUNK_SIZE
 from unshortcut.numerics.linear_models import logistic
@@ -53,40 +51,6 @@ def grey(picture: Image.Image) -> Image.Image:
 
 
 BUILT_IN: dict[str, Edit] = {"zoom": zoom, "shift": shift, "blur": blur, "grey": grey}
-
-
-@dataclass(frozen=True)
-class Lens:
-    """Between RGB pictures and one model's inputs. `images` are any of that model's."""
-
-    images: Images
-    scale: PixelScale
-
-    @classmethod
-    def of(cls, images: Images) -> "Lens":
-        scale = PixelScale.of(images)
-        assert scale is not None
-        return cls(images, scale)
-
-    def opened(self, images: Images, *, whole: bool) -> Iterator[Image.Image]:
-        """At their files' size if `whole`, and otherwise large enough that a zoom need not enlarge them."""
-        decoder = images.decoder
-        if not (decoder.preprocessing and decoder.gives_pictures):
-            for each in self.scale.pictures(images.inputs()).clamp(0, 1).mul(255).round().byte().cpu():
-                yield to_pil_image(each).convert("RGB")
-            return
-        side = 2 * decoder.preprocessing.resized_side
-        for row in images.rows.tolist():
-            picture = decoder.picture(row, None if whole else side)
-            yield picture if whole else picture.reduce(max(min(picture.size) // side, 1))
-
-    def pixels(self, picture: Image.Image) -> Tensor:
-        """Bytes, at the model's size."""
-        decoder = self.images.decoder
-        if decoder.preprocessing and decoder.gives_pictures:
-            return decoder.preprocessing.to_pixels(picture)
-        example = self.images[:1].inputs()
-        return pil_to_tensor(picture.resize(size_of(example)[::-1]).convert("L" if example.shape[1] == 1 else "RGB"))
 
 
 def versions(

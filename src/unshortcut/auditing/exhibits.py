@@ -53,13 +53,15 @@ def exhibits(
     shown, explanations = _to_explain(audited, forget_filter, withheld), {}
     for role, subject in subjects.items() if len(shown) and access == "weights" else ():
         images = replace(subject.test, rows=shown.rows)
-        if (maps := grad_cam(subject.model, images.inputs(), images.targets)) is None:
-            continue
+        is_kept = audited.is_retained(shown)
         with torch.no_grad():
-            predicted = subject.model(images.inputs()).logits.argmax(1).tolist()
+            predicted = subject.model(images.inputs()).logits.argmax(1).cpu()
+        # For a forgotten class, the question is whether any evidence for it is left.
+        if (maps := grad_cam(subject.model, images.inputs(), predicted.where(is_kept, images.labels))) is None:
+            continue
         # A cell's share of the logit shrinks as the grid grows. Undoing that lets architectures share a scale.
         explanations[role] = Explanation(
-            _pixels(images), maps * maps[0].numel(), [subject.name_of(index) for index in predicted]
+            _pixels(images), maps * maps[0].numel(), [subject.name_of(index) for index in predicted.tolist()]
         )
     pairs = zip(shown.table["label"], attribute_values(shown, audited.attributes), strict=True)
     positions = sorted({*_listed_positions(audit)} - {*withheld.rows.tolist()})

@@ -15,12 +15,12 @@ from unshortcut.auditing.edits import (
     UNEDITED,
     Answers,
     Edit,
-    Lens,
     SoundModel,
     versions,
 )
 from unshortcut.datasets.cues import PixelScale
 from unshortcut.datasets.images import Images
+from unshortcut.discovery.cues.edits import Lens
 from unshortcut.discovery.pixels import resized, size_of
 from unshortcut.discovery.scene import Scene
 from unshortcut.engine.network import CHUNK_SIZE

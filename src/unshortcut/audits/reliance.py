@@ -12,12 +12,12 @@ from torch import Tensor
 from unshortcut.auditing.exhibits import Exhibits
 from unshortcut.audits.edits import SHOWN_IMAGES, Edited, Row, held_to_original, logits_of, try_edits
 from unshortcut.audits.result import Audit
-from unshortcut.datasets.cues import ABSENT, PRESENT, PixelScale
+from unshortcut.datasets.cues import ABSENT, PRESENT, UNREAD, PixelScale
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.masks import MASK, subject_columns, with_masks
 from unshortcut.datasets.readers.csv_table import read_csv
-from unshortcut.discovery.cues.registry import CUE_KINDS
+from unshortcut.discovery.cues.registry import CUE_KINDS, CueKind
 from unshortcut.discovery.experiment import (
     MIN_REAL_GAP,
     TESTED_CARRIERS,
@@ -32,13 +32,13 @@ from unshortcut.discovery.facts import FILE_FACTS
 from unshortcut.discovery.properties import find_properties
 from unshortcut.discovery.scene import Scene
 from unshortcut.discovery.search import MIN_IMAGES, sides_of
-from unshortcut.discovery.stored import MANIFEST_FILE, Found, cue_names
+from unshortcut.discovery.stored import MANIFEST_FILE, Found
 from unshortcut.engine.network import CHUNK_SIZE
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
 from unshortcut.pipeline.bases import BaseFinder
 from unshortcut.session import BoundModel, Session
-from unshortcut.user.code import Code, UserCode, load
+from unshortcut.user.code import UserCode
 
 # With fewer images of other classes to put a cue on, a low effect may be luck.
 MIN_TESTED = 20
@@ -108,11 +108,6 @@ class Reliance:
         return replace(exhibits, shortcuts=shortcuts, edits=[each.row for each in self.edits])
 
 
-def load_edits(edits: Code | Sequence[Code] | None) -> list[UserCode]:
-    given: Any = [] if edits is None else edits if isinstance(edits, list | tuple) else [edits]
-    return [load(each) for each in given]
-
-
 def reliance(
     session: Session,
     found: Found | None,
@@ -121,8 +116,12 @@ def reliance(
     withheld: Images,
     base: Callable[[], Classifier | None] | None = None,
     edits: Sequence[UserCode] = (),
+    attributes: Sequence[str] = (),
 ) -> Reliance:
-    """Both models see the same edits of the same test images."""
+    """Both models see the same edits of the same test images.
+
+    A concept is tested if it is among `attributes`, or if the model was debiased against it.
+    """
     leading = original or model
     models = ({"original": original} if original else {}) | {"model": model}
     removed_rows = model.removed + model.images.of_classes(model.forgotten_earlier)
@@ -138,7 +137,8 @@ def reliance(
     if edits and not has_pictures:
         raise InputError("--edit needs pictures, and DATA's inputs are none. Leave it out.")
     shortcuts: list[Tested] | None = None if found is None else []
-    if found and found.confirmed:
+    named = {*attributes, *(model.record.report.get("attributes") or ())}
+    if found and (findings := [*found.confirmed, *(each for each in found.concepts if each["column"] in named)]):
         hidden = {os.path.realpath(name) for each in (withheld, model.removed) for name in each.table["file_name"]}
         marked = _marked_rows(session, found, leading)
         marked = marked[
@@ -146,7 +146,12 @@ def reliance(
         ]
         # Each cue is learned again from the train rows that its column marks.
         scene = scene_of(marked.in_split("train"))
-        shortcuts = [_tested(scene, marked, finding, models) for finding in found.confirmed]
+        kinds = found.kinds(findings, scene, scene.train) if len(scene.train) else [[] for _ in findings]
+        shortcuts = [_tested(scene, marked, *each, models) for each in zip(findings, kinds, strict=True)]
+    for finding in found.findings if found and shortcuts is not None else ():
+        name = finding["evidence"]["edit"] if finding["kind"] == "edit" else None
+        if name and finding["status"] == "confirmed" and name not in [each.name for each in edits]:
+            shortcuts = [*(shortcuts or ()), Tested(finding | {"column": name}, f"Pass --edit {name}.")]
     if not has_pictures:
         return Reliance(shortcuts, [], [], "The inputs are no pictures, so no edit could be tried.")
     if not len(test):
@@ -197,8 +202,12 @@ def _marked_rows(session: Session, found: Found, bound: BoundModel) -> Images:
     return Images.bind(Decoder(listing, decoder.preprocessing, decoder.device, decoder.decoding), bound.classes)
 
 
-def _tested(scene: Scene, marked: Images, finding: dict[str, Any], models: dict[str, BoundModel]) -> Tested:
+def _tested(
+    scene: Scene, marked: Images, finding: dict[str, Any], kinds: list[CueKind], models: dict[str, BoundModel]
+) -> Tested:
     column, train = finding["column"], scene.train
+    if finding["kind"] == "suspicion":
+        return _tested_on_real(scene, marked, finding, models)
     if not len(scene.val):
         return Tested(finding, "DATA has no test rows.")
     if column not in train.table:
@@ -208,13 +217,14 @@ def _tested(scene: Scene, marked: Images, finding: dict[str, Any], models: dict[
     if min(carries.sum(), (~carries).sum()) < MIN_IMAGES:
         return Tested(finding, "Too few of the train images in the discovery's manifest can be read to learn it from.")
     sides = sides_of(scene, train, carries, is_known=True)
-    cues = [CUE_KINDS[name].find(sides) for name in cue_names(finding) or ["style"]] if scene.scale else [None]
+    cues = [kind.find(sides) for kind in kinds or [CUE_KINDS["style"]]] if scene.scale else [None]
     learned = [cue for cue in cues if cue]
     if len(learned) < len(cues):
         return Tested(finding, "It could not be learned again from the images that its column marks.")
     leading = models.get("original", models["model"])
     test = real_sample(scene.val, leading.classes.index(finding["label"]), scene.generator)
-    is_ours = test.labels == leading.classes.index(finding["label"])
+    labels = finding.get("labels", [finding["label"]])
+    is_ours = test.has(*map(leading.classes.index, labels))
     shown = _marks_of(marked, column, test)
     shown = scene.detector(learned[0].shown_by)(test) if shown is None else shown
     others = test[~is_ours & ~shown].sample(2 * TESTED_IMAGES, scene.generator)
@@ -231,7 +241,7 @@ def _tested(scene: Scene, marked: Images, finding: dict[str, Any], models: dict[
         versions = edited_versions(cue, *batches)
         swaps = {
             role: Swap(
-                {name: logits_of(bound, each) for name, each in versions.items()}, bound.classes.index(finding["label"])
+                {name: logits_of(bound, each) for name, each in versions.items()}, [*map(bound.classes.index, labels)]
             )
             for role, bound in models.items()
         }
@@ -247,7 +257,7 @@ def _tested(scene: Scene, marked: Images, finding: dict[str, Any], models: dict[
             tested.rows = [
                 (
                     title,
-                    versions[name][:SHOWN_IMAGES].clone(),
+                    versions[name][:SHOWN_IMAGES].to("cpu", copy=True),
                     {role: _names(models[role], swap.logits[name]) for role, swap in swaps.items()},
                 )
                 for name, title in TITLES.items()
@@ -256,11 +266,26 @@ def _tested(scene: Scene, marked: Images, finding: dict[str, Any], models: dict[
     return tested
 
 
-def _marks_of(marked: Images, column: str, test: Images) -> Tensor | None:
+def _tested_on_real(scene: Scene, marked: Images, finding: dict[str, Any], models: dict[str, BoundModel]) -> Tested:
+    """Words give no edit, so only the real images that have each value can be compared."""
+    label = next(iter(models.values())).classes.index(finding["label"])
+    test = real_sample(scene.val, label, scene.generator)
+    words = finding["evidence"]["words"]
+    shown = _marks_of(marked, finding["column"], test, words["value"]) if finding["column"] in marked.table else None
+    if shown is None or not len(test):
+        return Tested(finding, "Its column lacks the test rows. Run discover with --all-rows.")
+    tested, plain = Tested(finding, count=len(test)), scene.pictures(test)
+    for role, bound in models.items():
+        real = _real(bound, logits_of(bound, plain), test, shown, finding["label"])
+        tested.effects[role], tested.evidence[role] = real.gap, {"real": real.described}
+    return tested
+
+
+def _marks_of(marked: Images, column: str, test: Images, value: str = PRESENT) -> Tensor | None:
     """What the manifest says of these images, if it was filled in for them all."""
     cells = dict(zip(map(os.path.realpath, marked.table["file_name"]), marked.table[column], strict=True))
     said = [cells.get(os.path.realpath(name)) for name in test.table["file_name"]]
-    return torch.tensor([each == PRESENT for each in said]) if set(said) <= {PRESENT, ABSENT} else None
+    return None if {*said} & {None, "", UNREAD} else torch.tensor([each == value for each in said])
 
 
 def _names(bound: BoundModel, logits: Tensor) -> list[str]:

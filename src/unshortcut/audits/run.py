@@ -112,7 +112,8 @@ def run_audit(session: Session, model: ModelSource, models: Models, asked: Quest
     if not is_multi_label:
         shown = exhibits(compared, audit.to_json(), conditions, reach, withheld)
         if asked.shortcuts or asked.edits or any(each.key == "reliance" for each in asked.requirements):
-            tested = reliance(session, asked.shortcuts, audited, models.original, withheld, removal.base, asked.edits)
+            named = removal.base, asked.edits, audit.attributes
+            tested = reliance(session, asked.shortcuts, audited, models.original, withheld, *named)
             tested.add_to(audit)
             shown = tested.shown_in(shown)
     audit.requirements = _checked(asked.requirements, audit, rows, subject)

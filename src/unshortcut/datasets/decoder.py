@@ -110,7 +110,7 @@ class Decoder:
         return np.unique(rows[~self._is_kept[rows]])
 
     def _as_inputs(self, batch: Tensor) -> Tensor:
-        batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
+        batch = batch.to(self.device, non_blocking=self.device.type != "cpu")
         return self.preprocessing.normalise(batch) if self.preprocessing and batch.dtype == torch.uint8 else batch
 
     def _decode_here(self, rows: np.ndarray) -> Decoded:

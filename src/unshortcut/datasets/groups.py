@@ -82,9 +82,9 @@ def conflicts(train: Images, images: Images, columns: Sequence[str]) -> Tensor:
     return torch.tensor(found)
 
 
-def most_telling_group(train: Images, columns: Sequence[str]) -> dict[str, str]:
+def most_telling_group(table: pd.DataFrame, columns: Sequence[str]) -> dict[str, str]:
     """The filter for the group with the largest term in the mutual information of label and attribute."""
-    table, terms = train.table, []
+    terms = []
     for column in columns:
         joint = pd.crosstab(table["label"], table[column], normalize=True)
         expected = np.outer(joint.sum(axis=1), joint.sum(axis=0))

@@ -20,6 +20,8 @@ from unshortcut.datasets.readers.csv_table import column_name, refuse_blanks
 from unshortcut.errors import InputError, unknown
 
 RESERVED_COLUMNS = ("file_name", "label", "split", "pair")
+# The columns of `discover`'s concepts start so. The subject is a concept too, so they serve only when named.
+CONCEPT_COLUMN = "concept_"
 MAX_GUESSED_VALUES = 20
 # `id` and `name` count only alone, since `site_id` and `scanner_name` are ordinary attributes.
 _ABOUT_PEOPLE = re.compile(
@@ -174,7 +176,8 @@ class Listing:
         return [
             column
             for column in extra
-            if 2 <= self.table[column].replace("", None).nunique() <= MAX_GUESSED_VALUES
+            if not column.startswith(CONCEPT_COLUMN)
+            and 2 <= self.table[column].replace("", None).nunique() <= MAX_GUESSED_VALUES
             and not names_people(self.table[column])
             and self.table.groupby("label")[column].nunique().max() > 1
         ]

@@ -11,6 +11,7 @@ from unshortcut.caveats import Notes, caveat
 from unshortcut.datasets.cues import ABSENT, PRESENT, UNREAD
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.readers.csv_table import column_name
+from unshortcut.discovery.concepts import Tested
 from unshortcut.discovery.findings import Finding
 
 SAMPLED = caveat("rows-sampled")
@@ -21,7 +22,7 @@ FILLED_ROWS = 8000
 def name_columns(findings: Sequence[Finding], taken: Iterable[str]) -> None:
     """Give each finding that needs a new column a name that is free, and safe in a filter and a spreadsheet."""
     taken = set(taken)
-    for finding in (each for each in findings if not each.is_column):
+    for finding in (each for each in findings if each.needs_column):
         plain = "".join(each if each.isalnum() else " " for each in f"{finding.column} {finding.label}")
         finding.column = free_name(column_name(plain), taken)
         taken.add(finding.column)
@@ -40,13 +41,11 @@ def rows_to_fill(images: Images, generator: torch.Generator, notes: Notes) -> Im
     return images.sample_evenly(2 * images.labels + is_val, FILLED_ROWS, generator)
 
 
-def filled(findings: Sequence[Finding], images: Images) -> pd.DataFrame:
+def filled(findings: Sequence[Finding | Tested], images: Images) -> pd.DataFrame:
     """The table behind `images`, with a column per finding. Rows outside `images` are marked as unread."""
-    table = images.decoder.listing.table.copy()
-    for finding in findings:
-        if not finding.is_column:
-            table[finding.column] = column_of(images, np.where(finding.detect(images).numpy(), PRESENT, ABSENT))
-    return table
+    added = [each for each in findings if each.needs_column]
+    columns = {each.column: column_of(images, np.where(each.detect(images).numpy(), PRESENT, ABSENT)) for each in added}
+    return images.decoder.listing.table.assign(**columns)
 
 
 def column_of(images: Images, values: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from unshortcut.datasets.images import Images
 from unshortcut.discovery.cues.registry import VisualCue
 from unshortcut.discovery.findings import SHOWN_IMAGES, Exhibit, Finding
 from unshortcut.discovery.scene import Scene
+from unshortcut.engine.goals.groups import Gain
 
 TESTED_IMAGES, TESTED_CARRIERS, REAL_IMAGES = 200, 48, 400
 # A cue that turns at most one of this many images is not tried on more.
@@ -41,17 +42,24 @@ def edited_versions(cue: VisualCue, others: Batch, carriers: Batch | None) -> di
 
 @dataclass(frozen=True)
 class Swap:
-    """A model's logits for each of `edited_versions`."""
+    """A model's logits for each of `edited_versions`, and the classes that have the cue."""
 
     logits: dict[str, Tensor]
-    output: int
+    outputs: list[int]
 
     def follows(self, version: str) -> Tensor:
-        return (self.logits[version].argmax(1) == self.output).float()
+        return torch.isin(self.logits[version].argmax(1), torch.tensor(self.outputs)).float()
 
     @property
     def effect(self) -> float:
         return 100 * _beyond(self.follows, "with_cue", "untouched", "with_control").mean().item()
+
+    @property
+    def interval(self) -> list[float]:
+        """Of the effect, at 95%."""
+        after = self.follows("with_cue")
+        before = after - _beyond(self.follows, "with_cue", "untouched", "with_control")
+        return Gain(before, after, torch.arange(len(after))).interval
 
     @property
     def baseline(self) -> float:
@@ -85,7 +93,8 @@ class Swap:
 
     def _log_odds(self, version: str) -> Tensor:
         logits = self.logits[version]
-        return logits[:, self.output] - logits.index_fill(1, torch.tensor(self.output), -torch.inf).logsumexp(1)
+        rest = logits.index_fill(1, torch.tensor(self.outputs), -torch.inf)
+        return logits[:, self.outputs].logsumexp(1) - rest.logsumexp(1)
 
 
 class RealImages(NamedTuple):
@@ -157,14 +166,14 @@ def run_experiment(scene: Scene, finding: Finding) -> None:
     logits |= {
         name: scene.run(scene.model, pictures).logits for name, pictures in versions.items() if name not in logits
     }
-    swap = Swap(logits, output)
+    swap = Swap(logits, [output])
     finding.effect, finding.is_two_way = max(swap.effect, gap) if gap else swap.effect, swap.pulls and swap.releases
     is_shown_by_real = gap >= MIN_REAL_GAP and (swap.pulls or swap.releases)
     finding.is_confirmed = (swap.is_clear and swap.effect >= cue.least_effect) or is_shown_by_real
     finding.evidence |= swap.described
     # The first images, not the best: the sample is random, so the report shows the effect at its true rate.
     finding.exhibits = [
-        Exhibit(title, versions[name][:SHOWN_IMAGES].clone(), swap.logits[name][:SHOWN_IMAGES].argmax(1))
+        Exhibit(title, versions[name][:SHOWN_IMAGES].to("cpu", copy=True), swap.logits[name][:SHOWN_IMAGES].argmax(1))
         for name, title in TITLES.items()
     ]
     if finding.kind == "surround":

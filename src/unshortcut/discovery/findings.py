@@ -48,6 +48,11 @@ class Finding:
     exhibits: list[Exhibit] = field(default_factory=list)
 
     @property
+    def needs_column(self) -> bool:
+        """No image of DATA has an edit."""
+        return not self.is_column and self.kind != "edit"
+
+    @property
     def rank(self) -> tuple[bool, bool, float]:
         """Higher is stronger."""
         strength = self.shares[0] - self.shares[1] if self.effect is None else self.effect
@@ -60,7 +65,7 @@ class Finding:
     @property
     def is_weak(self) -> bool:
         """Not worth a reader's time. Most classes' files differ in size, because their subjects do in detail."""
-        if self.is_confirmed or self.kind in ("source", "slice"):
+        if self.is_confirmed or self.kind in ("source", "slice", "edit", "suspicion"):
             return False
         return self.evidence.get("fact") == "file_size" if self.effect is None else self.effect < WEAK_EFFECT
 
@@ -71,13 +76,13 @@ class Finding:
             "label": self.label,
             "status": "confirmed" if self.is_confirmed else "suspected",
             "description": self.description,
-            "column": self.column,
+            "column": None if self.kind == "edit" else self.column,
             "effect": None if self.effect is None else round(self.effect, 1),
             "share_in_class": round(self.shares[0], 1),
             "share_elsewhere": round(self.shares[1], 1),
             "evidence": self.evidence,
             "cue": self.cue_kind and self.cue_kind.name,
-            "own_column": self.is_column,
+            "own_column": self.is_column and self.kind != "suspicion",
             "weak": self.is_weak,
             "parts": [
                 {key: value for key, value in part.described.items() if key not in ("column", "own_column", "parts")}

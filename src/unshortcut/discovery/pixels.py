@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshortcut.datasets.cues import sent
+
 # Brightness, red against green, and yellow against blue. The rows are orthonormal.
 OPPONENTS = F.normalize(torch.tensor([[1.0, 1, 1], [1, -1, 0], [1, 1, -2]]))
 # Colour varies about this much less than brightness from one pixel of a photograph to the next.
@@ -17,7 +19,7 @@ MAX_PLAIN_SHARE = 0.4
 
 def mix(matrix: Tensor, pictures: Tensor) -> Tensor:
     """Apply a matrix to every pixel's channels."""
-    return torch.einsum("ij,njhw->nihw", matrix.to(pictures.device), pictures)
+    return torch.einsum("ij,njhw->nihw", sent(matrix, pictures), pictures)
 
 
 def blur(pictures: Tensor, sigma: float) -> Tensor:
@@ -61,7 +63,7 @@ def inpaint(pictures: Tensor, known: Tensor) -> Tensor:
 
 def windows(pictures: Tensor, corners: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """Cut a window from each picture at its (top, left) corner. Also returns which of its pixels lie inside."""
-    device, corners = pictures.device, corners.to(pictures.device)
+    device, corners = pictures.device, sent(corners, pictures)
     rows, columns = (corners[:, axis, None] + torch.arange(size[axis], device=device) for axis in range(2))
     height, width = pictures.shape[-2:]
     inside = ((rows >= 0) & (rows < height))[:, :, None] & ((columns >= 0) & (columns < width))[:, None]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.listing import MAX_GUESSED_VALUES, RESERVED_COLUMNS
+from unshortcut.datasets.listing import CONCEPT_COLUMN, MAX_GUESSED_VALUES, RESERVED_COLUMNS
 from unshortcut.datasets.masks import subject_columns
 from unshortcut.discovery.facts import FILE_FACTS, FileFacts
 from unshortcut.discovery.findings import Finding
@@ -35,6 +35,7 @@ def find_properties(scene: Scene) -> Iterator[Finding]:
     known = scene.train + scene.val
     sample = known.sample_evenly(known.labels, SCANNED_IMAGES, scene.generator)
     own = sample.table.drop(columns=[*RESERVED_COLUMNS, *subject_columns(sample.decoder.listing)], errors="ignore")
+    own = own.drop(columns=[each for each in own if each.startswith(CONCEPT_COLUMN)])
     outputs, sizes = sample.labels.unique(return_counts=True)
     facts_of = FileFacts()
     facts = pd.DataFrame() if sample.decoder.listing.fetch_item else facts_of(sample)

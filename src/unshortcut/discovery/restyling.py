@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshortcut.datasets.cues import sent
 from unshortcut.discovery.pixels import OPPONENTS, blur, mix, size_of, thumbnails
 
 FINEST_SIGMA = 0.6
@@ -58,7 +59,7 @@ def _grain(values: Tensor) -> Tensor:
 
 def _quantiles(values: Tensor) -> Tensor:
     ordered = thumbnails(values).flatten(2).sort(2).values
-    return ordered[..., (QUANTILES * (ordered.shape[2] - 1)).round().long()]
+    return ordered[..., sent((QUANTILES * (ordered.shape[2] - 1)).round().long(), ordered)]
 
 
 def _interpolated(values: Tensor, knots: Tensor, heights: Tensor) -> Tensor:

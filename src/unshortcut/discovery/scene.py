@@ -10,16 +10,12 @@ from torch import Tensor
 from unshortcut.datasets.cache import RowCache
 from unshortcut.datasets.cues import Batch, PixelScale
 from unshortcut.datasets.images import Images
-from unshortcut.discovery.pixels import resized, size_of
+from unshortcut.discovery.maps import Maps
 from unshortcut.discovery.subjects import Subjects
-from unshortcut.discovery.textures import Textures, pixel_maps
+from unshortcut.discovery.textures import Textures
 from unshortcut.engine.network import CHUNK_SIZE, FrozenModel
 from unshortcut.models.classifier import Classifier, Outputs
-from unshortcut.models.feature_maps import FeatureMaps
 from unshortcut.progress import track
-
-# Masks come from the feature maps at these depths, of pictures at up to this size.
-SUBJECT_DEPTHS, SUBJECT_SIDE = (0.5, 0.75), 128
 
 # Whether each image shows something.
 Detect = Callable[[Images], Tensor]
@@ -44,28 +40,31 @@ class Scene:
         return self.base() or self.model
 
     def pictures(self, images: Images) -> Tensor:
+        """From 0 to 1, on the model's device."""
         assert self.scale is not None
-        return self.scale.pictures(images.inputs()).cpu()
+        return self.scale.pictures(images.inputs())
+
+    def enlarged(self, images: Images, side: int) -> Tensor:
+        """The same view on the CPU, from the files and at least `side` pixels wide, where the model sees fewer."""
+        decoder, small = images.decoder, images.decoder.preprocessing
+        if not (small and decoder.gives_pictures and min(small.input_size[1:]) < side):
+            return self.pictures(images).cpu()
+        height, width = (round(each * side / min(small.input_size[1:])) for each in small.input_size[1:])
+        large = replace(small, input_size=(3, height, width))
+        return torch.stack([large.to_pixels(decoder.picture(row, 2 * side)) for row in images.rows.tolist()]) / 255
 
     def batch(self, images: Images) -> Batch:
         """Without randomness, so that any two models can be shown the same edits."""
         return Batch(self.pictures(images), images, images.rows * 2654435761 % (2**31 - 1))
 
     @cached_property
-    def subjects(self) -> Subjects:
+    def maps(self) -> Maps:
         assert self.scale is not None
-        scale, reader, example = self.scale, FeatureMaps(self.onlooker, SUBJECT_DEPTHS), self.model.example
-        # A base sees a small picture better enlarged, and a mask needs no large one.
-        side = min(size_of(example))
-        factor = min(SUBJECT_SIDE / side, 2) if self.onlooker is not self.model else 1
-        size = round(factor * example.shape[2]), round(factor * example.shape[3])
-        size = size if reader.accepts(resized(example, size)) else size_of(example)
-        return Subjects(
-            self.train,
-            lambda images: scale.pictures(images.inputs()),
-            lambda pictures: reader(scale.inputs(resized(pictures, size))) or [pixel_maps(pictures)],
-            self.generator.initial_seed(),
-        )
+        return Maps.of(self.onlooker, self.scale, is_base=self.onlooker is not self.model)
+
+    @cached_property
+    def subjects(self) -> Subjects:
+        return Subjects(self.train, self.pictures, self.maps, self.generator.initial_seed())
 
     @cached_property
     def textures(self) -> Textures:
@@ -84,7 +83,8 @@ class Scene:
 
         def detect(images: Images) -> Tensor:
             def compute(missing: list[int]) -> Tensor:
-                return torch.cat([shown_by(self.batch(each)) for each in track(images[missing].chunks(128), "Looking")])
+                chunks = track(images[missing].chunks(128), "Looking")
+                return torch.cat([shown_by(self.batch(each)).cpu() for each in chunks])
 
             keys = [(images.decoder, *key) for key in images.keys]
             return cache.fetch(keys, compute) if keys else torch.zeros(0, dtype=torch.bool)
@@ -110,7 +110,8 @@ class Scene:
     def on(self, train: Images, val: Images) -> "Scene":
         """For other rows, with the outputs that are cached so far."""
         scene = replace(self, train=train, val=val)
-        vars(scene).update({name: vars(self)[name] for name in {"textures", "frozen_base", "_frozen"} & {*vars(self)}})
+        cached = {"maps", "textures", "frozen_base", "_frozen"} & {*vars(self)}
+        vars(scene).update({name: vars(self)[name] for name in cached})
         return scene
 
     def unseen_first(self, among: Callable[[Images], Images], count: int) -> Images:

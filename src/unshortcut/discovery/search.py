@@ -33,25 +33,24 @@ def find_shortcuts(scene: Scene, notes: Notes) -> list[Finding]:
     if scene.scale is None:
         notes.add(NO_PICTURES, "The inputs are no pictures, so nothing was sought in their pixels.")
         return concluded(scene, findings, pool)
-    outputs = _classes_to_search(scene, notes)
+    outputs = classes_to_search(scene, notes)
     sides = {output: _class_sides(scene, pool, output) for output in outputs}
-    exact = [name for name, kind in CUE_KINDS.items() if kind.is_exact]
+    exact = [kind for kind in CUE_KINDS.values() if kind.is_exact]
     found = {
         output: find_between(sides[output](), output, exact) for output in track(outputs, "Seeking marks and tints")
     }
     explained = [output for output in outputs if any(each.is_confirmed for each in found[output])]
     for output in track(outputs, "Seeking styles and surroundings"):
-        # A mark or a tint reaches the surroundings too, and with two classes its lack marks the other.
+        # A mark or a tint reaches the surroundings and the frame too, and with two classes its lack marks the other.
         is_explained = output in explained or (explained and len(train.present) == 2)
-        names = CUE_KINDS.keys() - exact - ({"surround"} if is_explained else set())
-        findings += [*found[output], *find_between(sides[output](), output, names, found[output])]
+        kinds = [kind for kind in CUE_KINDS.values() if not (kind.is_exact or (is_explained and kind.name != "style"))]
+        findings += [*found[output], *find_between(sides[output](), output, kinds, found[output])]
     conclusions = concluded(scene, findings, pool)
     # Files from another source may look different in a way that is no plain style.
     for source in conclusions:
         if source.kind == "source" and not source.confirmed_cues and source.output in sides:
-            findings += find_between(
-                sides_of(scene, pool, source.detect(pool), is_known=True), source.output, ["style"]
-            )
+            between = sides_of(scene, pool, source.detect(pool), is_known=True)
+            findings += find_between(between, source.output, [CUE_KINDS["style"]])
     return concluded(scene, findings, pool)
 
 
@@ -61,14 +60,21 @@ def sides_of(scene: Scene, images: Images, carries: torch.Tensor, *, is_known: b
     return Sides(scene, ours, theirs, len(ours), is_known)
 
 
-def find_between(sides: Sides, output: int, names: Collection[str], earlier: Collection[Finding] = ()) -> list[Finding]:
+def find_between(
+    sides: Sides, output: int, kinds: Collection[CueKind], earlier: Collection[Finding] = ()
+) -> list[Finding]:
     """Tested cues of these kinds. One is left out if it goes when the narrower ones are taken off."""
     scene = sides.scene
     findings: list[Finding] = []
     if min(len(sides.ours), len(sides.theirs)) < MIN_IMAGES:
         return []
-    for kind in sorted((CUE_KINDS[name] for name in names), key=lambda kind: kind.order):
-        narrower = [each for each in (*earlier, *findings) if each.cue_kind and each.cue_kind.is_exact]
+    for kind in sorted(kinds, key=lambda kind: kind.order):
+        # A blurred picture looks enlarged, so a style can account for a framing too.
+        narrower = [
+            each
+            for each in (*earlier, *findings)
+            if each.cue_kind and (each.cue_kind.is_exact or (each.kind, kind.kind) == ("style", "framing"))
+        ]
         if cue := kind.find(sides):
             finding = _suspected(sides, kind, cue, output)
             if sides.is_known or not _is_explained(scene, finding, narrower):
@@ -78,7 +84,7 @@ def find_between(sides: Sides, output: int, names: Collection[str], earlier: Col
     return findings
 
 
-def _classes_to_search(scene: Scene, notes: Notes) -> list[int]:
+def classes_to_search(scene: Scene, notes: Notes) -> list[int]:
     outputs, sizes = scene.train.labels.unique(return_counts=True)
     if small := int((sizes < MIN_IMAGES).sum()):
         notes.add(
@@ -88,7 +94,8 @@ def _classes_to_search(scene: Scene, notes: Notes) -> list[int]:
     if len(outputs) <= MAX_CLASSES:
         return outputs.tolist()
     images = scene.train.of_classes(outputs.tolist())
-    images = images.sample_each(images.labels, SCREENED_IMAGES, scene.generator)
+    # The same sample at every call, whose features are cached.
+    images = images.sample_each(images.labels, SCREENED_IMAGES, torch.Generator().manual_seed(0))
     features, places = standardised(scene.textures(images).flatten(1)), torch.searchsorted(outputs, images.labels)
     sums = features.new_zeros(len(outputs), features.shape[1]).index_add(0, places, features)
     oddness = (sums / places.bincount()[:, None]).abs().topk(min(8, features.shape[1])).values.sum(1)

@@ -64,7 +64,7 @@ def find_slices(scene: Scene) -> list[Finding]:
         compare_real(scene, finding, held_out(scene, output))
         if scene.scale:
             ends = {"The slice": order[inside[order]][:SHOWN_IMAGES], "The rest": order[~inside[order]][-SHOWN_IMAGES:]}
-            finding.exhibits = [Exhibit(k, scene.pictures(images[v]), predictions[v]) for k, v in ends.items()]
+            finding.exhibits = [Exhibit(k, scene.pictures(images[v]).cpu(), predictions[v]) for k, v in ends.items()]
         findings.append((rest - ours, finding))
     return [finding for _, finding in sorted(findings, key=lambda pair: -pair[0])[:MAX_SLICES]]
 

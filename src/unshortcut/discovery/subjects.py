@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 
 import torch
@@ -13,6 +13,7 @@ from unshortcut.datasets.cache import RowCache
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.masks import MASK, has_mask, read_masks, subject_columns
+from unshortcut.discovery.maps import Maps
 from unshortcut.discovery.pixels import blur, centre_and_rim, dilate, distance_from_centre, inpaint, resized, size_of
 from unshortcut.engine.network import CHUNK_SIZE
 from unshortcut.numerics.linear_models import ridge
@@ -28,11 +29,9 @@ LIKE_COLOUR, NEIGHBOURS = 0.08, 4
 
 
 class Subjects:
-    """`maps` gives the feature maps of pictures, and `pictures` reads them. The estimate is fitted on `train`."""
+    """`pictures` reads images. The estimate is fitted on `train`."""
 
-    def __init__(
-        self, train: Images, pictures: Callable[[Images], Tensor], maps: Callable[[Tensor], list[Tensor]], seed: int
-    ) -> None:
+    def __init__(self, train: Images, pictures: Callable[[Images], Tensor], maps: Maps, seed: int) -> None:
         self._train, self._pictures, self._maps = train, pictures, maps
         self._generator = torch.Generator().manual_seed(seed)
         self._masks, self._backdrops, self._surroundings = RowCache(), RowCache(), RowCache()
@@ -59,9 +58,7 @@ class Subjects:
         return self._surroundings.fetch([(images.decoder, *key) for key in images.keys], compute)
 
     def _around(self, images: Images) -> Tensor:
-        maps = self._maps(self._pictures(images))
-        # The same maps serve a mask that is not known yet.
-        masks = _fetched(self._masks, images, partial(self._mask, known=None if images.edit else (images, maps)))
+        maps, masks = self._maps(images), self.masks(images)
         weights = [(1 - resized(masks, size_of(each))) ** 4 + 1e-4 for each in maps]
         return torch.cat([(m * w).sum((2, 3)) / w.sum((2, 3)) for m, w in zip(maps, weights, strict=True)], 1).cpu()
 
@@ -70,16 +67,13 @@ class Subjects:
             self._columns[images.decoder] = subject_columns(images.decoder.listing)
         return self._columns[images.decoder]
 
-    def _mask(self, images: Images, known: tuple[Images, list[Tensor]] | None = None) -> Tensor:
+    def _mask(self, images: Images) -> Tensor:
         pictures, given = self._pictures(images), self.given(images)
         masks = torch.empty_like(pictures[:, :1])
         if given.any():
             masks[given] = read_masks(images[given], self._columns_of(images)).to(masks)
         if not given.all():
-            if known:
-                places = (images.rows[~given, None] == known[0].rows).long().argmax(1)
-            maps = [each[places] for each in known[1]] if known else self._maps(pictures[~given])
-            masks[~given] = self._estimate(pictures[~given], maps)
+            masks[~given] = self._estimate(pictures[~given], self._maps(images[~given]))
         return masks
 
     def _backdrop(self, images: Images) -> Tensor:
@@ -132,7 +126,8 @@ class Subjects:
             signs[given] = 2 * read_masks(images[given], self._columns_of(images)) - 1
         # A feature map also tells how near the frame a place is. Random shifts keep that from marking the subject.
         moved = _shifted(torch.cat([pictures, signs.to(pictures), distances.to(pictures)], 1), self._generator)
-        stacked = torch.cat([resized(each, GRID) for each in (*self._maps(moved[:, :-2]), moved[:, -2:])], 1)
+        maps = self._maps.of_pictures(moved[:, :-2])
+        stacked = torch.cat([resized(each, GRID) for each in (*maps, moved[:, -2:])], 1)
         places = stacked.movedim(1, -1).flatten(0, 2).cpu()
         places = places[torch.randperm(len(places), generator=self._generator)[: PLACES_PER_IMAGE * len(images)]]
         return places[:, :-2], places[:, -2].round(), places[:, -1]
@@ -144,7 +139,7 @@ def _fetched(cache: RowCache, images: Images, compute: Callable[[Images], Tensor
         return torch.cat([compute(each).clamp(0, 1).mul(255).round().byte().cpu() for each in chunks])
 
     keys = [(images.decoder, row) for row in images.rows.tolist()]
-    return cache.fetch(keys, as_bytes).to(images.decoder.device) / 255
+    return cache.fetch(keys, as_bytes).to(images.decoder.device, non_blocking=True) / 255
 
 
 def _fit(features: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:

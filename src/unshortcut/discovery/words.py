@@ -21,8 +21,8 @@ MIN_STANDARD_ERRORS = 3.0
 
 
 class Describer:
-    def __init__(self, device: torch.device) -> None:
-        require_extra("transformers", "transformers", "--describe")
+    def __init__(self, device: torch.device, flag: str) -> None:
+        require_extra("transformers", "transformers", flag)
         from transformers import AutoModel, PreTrainedTokenizerFast
 
         try:
@@ -31,19 +31,21 @@ class Describer:
             self._tokenizer = PreTrainedTokenizerFast.from_pretrained(DESCRIBER)
         except (OSError, ValueError) as error:
             raise InputError(
-                f"--describe needs the model {DESCRIBER}, and the hub did not serve it ({first_line(error)}). "
+                f"{flag} needs the model {DESCRIBER}, and the hub did not serve it ({first_line(error)}). "
                 "Connect to the hub once, or leave the flag out."
             ) from error
 
     @torch.no_grad()
     def texts(self, phrases: Sequence[str]) -> Tensor:
         length = self._model.config.text_config.max_position_embeddings
-        tokens = self._tokenizer(list(phrases), padding="max_length", max_length=length, return_tensors="pt")
-        return F.normalize(self._model.text_model(tokens["input_ids"].to(self._model.device)).pooler_output).cpu()
+        tokens = self._tokenizer(list(phrases), padding="max_length", max_length=length, truncation=True)
+        ids = torch.tensor(tokens["input_ids"]).to(self._model.device)
+        return F.normalize(self._model.text_model(ids).pooler_output).cpu()
 
     @torch.no_grad()
-    def pictures(self, pictures: Tensor) -> Tensor:
+    def images(self, scene: Scene, images: Images) -> Tensor:
         side = self._model.config.vision_config.image_size
+        pictures = scene.enlarged(images, side)
         inputs = 2 * F.interpolate(pictures.expand(-1, 3, -1, -1), (side, side), mode="bicubic").clamp(0, 1) - 1
         return F.normalize(self._model.vision_model(inputs.to(self._model.device)).pooler_output).cpu()
 
@@ -60,7 +62,7 @@ def describe(scene: Scene, findings: Sequence[Finding], describer: Describer) ->
         sides = finding.examples[:COMPARED_IMAGES], members[~finding.detect(members)][:COMPARED_IMAGES]
         if min(map(len, sides)) < 4:
             continue
-        ours, theirs = (describer.pictures(scene.pictures(side)) @ texts.T for side in sides)
+        ours, theirs = (describer.images(scene, side) @ texts.T for side in sides)
         # A picture that suits every phrase says nothing about any one.
         ours, theirs = (fits - fits.mean(1, keepdim=True) for fits in (ours, theirs))
         lead = ours.mean(0) - theirs.mean(0)

@@ -13,6 +13,8 @@ from unshortcut.models.taps import channels_first
 
 # A class token, and perhaps a distillation token or registers.
 MAX_PREFIX_TOKENS = 8
+# Deep enough to tell what a patch shows, and early enough to keep its place.
+PATCH_DEPTHS = (0.5, 0.75)
 
 
 class FeatureMaps:

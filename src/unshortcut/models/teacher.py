@@ -14,6 +14,7 @@ from unshortcut import records
 from unshortcut.caveats import Notes
 from unshortcut.errors import InputError
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.feature_maps import PATCH_DEPTHS, FeatureMaps, as_grid
 from unshortcut.models.formats.transformers import as_stored, from_pretrained
 from unshortcut.models.hardware import has_bfloat16
 from unshortcut.models.hub import HUB_ID, Address, without_scheme
@@ -34,6 +35,7 @@ class Backbone:
     preprocessing: Preprocessing
     # From a batch of inputs.
     features: Callable[[Tensor], Tensor]
+    maps: Callable[[Tensor], list[Tensor]]
     # Whether it was pretrained for other work. One with the student's classes may have learned DATA.
     is_generic: bool
 
@@ -48,7 +50,8 @@ def load_teacher(
         preprocessing = stored.preprocessing or student
         example = torch.randn(2, *preprocessing.input_size, generator=torch.Generator().manual_seed(0))
         model = Classifier(stored.module, example.to(device))
-        return Backbone(address, preprocessing, partial(_before_head, model), model.class_count != class_count)
+        readers = partial(_before_head, model), FeatureMaps(model, PATCH_DEPTHS)
+        return Backbone(address, preprocessing, *readers, model.class_count != class_count)
     assert address
     module, missing = from_pretrained("AutoModel", address)
     if lacking := [key for key in missing if "pooler" not in key]:
@@ -59,7 +62,8 @@ def load_teacher(
         side = module.config.patch_size * round(max(*student.input_size[1:], LEAST_SIDE) / module.config.patch_size)
         preprocessing = replace(student, input_size=(3, side, side), mean=preprocessing.mean, std=preprocessing.std)
     module = getattr(module, "vision_model", module).float().to(device).eval()
-    return Backbone(address, preprocessing, partial(_pooled, module), len(config.get("id2label", ())) != class_count)
+    is_generic = len(config.get("id2label", ())) != class_count
+    return Backbone(address, preprocessing, partial(_pooled, module), partial(_last_map, module), is_generic)
 
 
 def _config_of(source: ModelSource) -> tuple[str | None, dict[str, Any]]:
@@ -83,6 +87,17 @@ def _before_head(model: Classifier, inputs: Tensor) -> Tensor:
 
 def _pooled(module: nn.Module, inputs: Tensor) -> Tensor:
     """The first token beside the mean of the others, or the mean of the last feature map."""
-    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=has_bfloat16(inputs.device)):
-        hidden: Tensor = module(pixel_values=inputs).last_hidden_state.float()
+    hidden = _hidden(module, inputs)
     return hidden.mean((2, 3)) if hidden.ndim == 4 else torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1)
+
+
+def _last_map(module: nn.Module, inputs: Tensor) -> list[Tensor]:
+    hidden = _hidden(module, inputs)
+    grid = hidden if hidden.ndim == 4 else as_grid(module, hidden, inputs)
+    return [] if grid is None else [grid]
+
+
+@torch.no_grad()
+def _hidden(module: nn.Module, inputs: Tensor) -> Tensor:
+    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=has_bfloat16(inputs.device)):
+        return module(pixel_values=inputs).last_hidden_state.float()

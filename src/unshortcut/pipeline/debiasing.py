@@ -1,5 +1,6 @@
 """`debias`, once the model is open: settle what the bias is, then build the job that removes it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,11 +14,15 @@ from unshortcut.datasets.images import Images
 from unshortcut.datasets.listing import RESERVED_COLUMNS
 from unshortcut.datasets.masks import subject_columns
 from unshortcut.discovery.columns import column_of, filled, free_name, name_columns, rows_to_fill
+from unshortcut.discovery.cues.edits import Lens, OwnEdit
+from unshortcut.discovery.cues.registry import CueKind
 from unshortcut.discovery.for_debias import as_cues, column_for, cues_behind, stored_cues
 from unshortcut.discovery.groupings import choose_groups, clusters, fails_on
 from unshortcut.discovery.scene import Scene
-from unshortcut.discovery.search import find_shortcuts
+from unshortcut.discovery.search import MIN_IMAGES, find_shortcuts
 from unshortcut.discovery.stored import Found
+from unshortcut.discovery.suspicions import SUSPECT_COLUMN, Suspicion, descriptions_of
+from unshortcut.discovery.words import Describer
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.goals.groups import GroupCheck, GroupGoal
 from unshortcut.engine.job import Job
@@ -33,6 +38,7 @@ from unshortcut.pipeline.unlabelled import MOST_TO_LABEL, TO_LABEL_FILE, worth_l
 from unshortcut.pipeline.unlearning import Run
 from unshortcut.records import Json
 from unshortcut.session import BoundModel, Session
+from unshortcut.user.code import UserCode
 
 FOUND = caveat("shortcut-found")
 CHOSEN = caveat("groups-chosen")
@@ -57,17 +63,30 @@ class Bias:
     is_given: bool
     # As discovery.json has them.
     findings: list[Json]
+    found: Found | None
+    edits: Sequence[UserCode]
+    # The words of --suspect, and the model that reads them.
+    suspect: tuple[list[str], Describer] | None
     cues: list[Cue] = field(default_factory=list)
     # The candidates for `columns` that were compared, as the record has them.
     trials: list[Json] = field(default_factory=list)
+    suspicion: Json | None = None
 
     @classmethod
     def given(
-        cls, session: Session, named: list[str], conditions: dict[str, str] | None, found: Found | None
+        cls,
+        session: Session,
+        named: list[str],
+        conditions: dict[str, str] | None,
+        found: Found | None,
+        edits: Sequence[UserCode],
+        suspect: str | Sequence[str] | None,
     ) -> "Bias":
-        columns = _columns(session, named, conditions, found)
-        stored = [each for each in found.confirmed if each["column"] in columns] if found else []
-        return cls(columns, conditions, bool(named or conditions or stored), stored)
+        words = None if suspect is None else (descriptions_of(suspect), Describer(session.device, "--suspect"))
+        is_own = bool(edits or words)
+        columns = _columns(session, named, conditions, found) if named or conditions or not is_own else []
+        stored = found.named(columns) if found else []
+        return cls(columns, conditions, bool(named or conditions or stored or is_own), stored, found, edits, words)
 
 
 def rows_for(session: Session, bound: BoundModel, bias: Bias) -> Images:
@@ -104,6 +123,7 @@ def debiased(run: Run, images: Images, bias: Bias, teacher: Teacher | None = Non
         outcome.check = replace(outcome.check, missed=[*outcome.check.missed, advice])
     report: Json = {"attributes": bias.columns, "forget": bias.conditions and format_filter(bias.conditions)}
     report |= {"findings": bias.findings, "groupings": bias.trials, **claim}
+    report |= {"edits": [each.name for each in bias.edits], "suspect": bias.suspicion}
     report |= {"collect": job.goal.wanted, "retain_checked": True}
     if not teacher:
         return run.made(job, outcome, report)
@@ -132,10 +152,14 @@ def _discovered(scene: Scene, bias: Bias, session: Session) -> tuple[Bias, Scene
     """The bias with its cues and its rows' filter, and the train and val rows whose columns are filled in."""
     images, notes = scene.train + scene.val, session.notes
     own_columns = [column for column in bias.columns if column not in [each["column"] for each in bias.findings]]
-    bias = replace(bias, cues=[cue for finding in bias.findings for cue in stored_cues(scene, finding)])
+    stored = zip(bias.findings, bias.found.kinds(bias.findings, scene, images) if bias.found else [], strict=True)
+    cues = [cue for finding, kinds in stored for cue in _learned(scene, finding, kinds)]
+    bias = replace(bias, cues=cues + [each.cue for each in own_edits(scene, bias.edits)])
+    if bias.suspect:
+        images, bias = _suspected(scene, bias, *bias.suspect, notes)
     if not bias.is_given:
         images, bias = _searched(scene, bias, session)
-    if not bias.columns:
+    if not (bias.columns or bias.edits):
         notes.add(
             NO_GROUPS,
             "DATA has no attribute column, and the search found no groups on which the model lags. So only classes "
@@ -153,8 +177,39 @@ def _discovered(scene: Scene, bias: Bias, session: Session) -> tuple[Bias, Scene
         notes.add(FOUND, f"The images with {cue} {cue.description}.")
         bias = replace(bias, cues=[*bias.cues, cue])
     if bias.columns and not bias.conditions:
-        bias = replace(bias, conditions=most_telling_group(images.in_split("train"), bias.columns))
+        bias = replace(bias, conditions=most_telling_group(images.in_split("train").table, bias.columns))
     return bias, scene
+
+
+def own_edits(scene: Scene, codes: Sequence[UserCode]) -> list[OwnEdit]:
+    """Each is tried on one image, so that a broken one stops the run before any work."""
+    if codes and scene.scale is None:
+        raise InputError("--edit needs pictures, and DATA's inputs are none. Leave it out.")
+    edits = [OwnEdit(each.name, each.picture_from, Lens.of(scene.train)) for each in codes]
+    for edit in edits:
+        edit.add(scene.batch(scene.train[:1]))
+    return edits
+
+
+def _learned(scene: Scene, finding: Json, kinds: list[CueKind]) -> list[Cue]:
+    cues = stored_cues(scene, finding, kinds)
+    if finding["kind"] == "concept" and not cues:
+        raise InputError(
+            f"Too few train images have {finding['column']}, or too few lack it, to remove it. Each side needs "
+            f"{MIN_IMAGES}. Leave it out."
+        )
+    return cues
+
+
+def _suspected(scene: Scene, bias: Bias, words: list[str], reader: Describer, notes: Notes) -> tuple[Images, Bias]:
+    """Add the column for the words of --suspect. Returns the rows for which it is filled in."""
+    read = rows_to_fill(scene.train + scene.val, scene.generator, notes)
+    suspicion, listing = Suspicion.of(scene, words, reader, read), read.decoder.listing
+    column = free_name(SUSPECT_COLUMN, listing.table.columns)
+    read.decoder.listing = replace(listing, table=listing.table.assign(**{column: suspicion.values}))
+    described = suspicion.finding(scene, column).description
+    notes.add(FOUND, f"By the model-labelled column {column}, {described} `discover --suspect` shows samples.")
+    return read, replace(bias, columns=[*bias.columns, column], suspicion=suspicion.described)
 
 
 def _searched(scene: Scene, bias: Bias, session: Session) -> tuple[Images, Bias]:
@@ -232,8 +287,10 @@ def _job(run: Run, images: Images, bias: Bias, scene: Scene) -> Job:
 
 
 def _way_forward(bias: Bias, collect: list[dict[str, Any]], session: Session) -> str:
+    if bias.edits and not bias.columns:
+        return "`discover --edit` shows whether the model follows the edit at all, and whether the class survives it."
     if not bias.columns:
-        return "If you suspect a shortcut, add a column that says which images have it, and name it with --attribute."
+        return "If you suspect a shortcut, describe it with --suspect or --edit, or name a column with --attribute."
     wanted = [
         f"{each['want'] - each['have']} of {each['label']} with {each['column']}={each['attribute']}"
         for each in collect[:NAMED_GROUPS]

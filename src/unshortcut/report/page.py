@@ -23,7 +23,7 @@ MAX_TICKS = 6
 def render(audit: dict[str, Any], exhibits: Exhibits) -> str:
     models = {role: audit["models"][role] for role in ROLES if role in audit["models"]}
     if "per_label" in models["model"]:
-        return _template("labels.html").render(audit=audit, summary=summarise(audit), models=models)
+        return template("labels.html").render(audit=audit, summary=summarise(audit), models=models)
     attacked = models | {role: audit[role] for role in ("control", "base") if audit.get(role)}
     sharpness = audit["diagnosis"]["sharpness"]
     sources = {"diagnosis": audit["diagnosis"]["models"]}
@@ -36,7 +36,7 @@ def render(audit: dict[str, Any], exhibits: Exhibits) -> str:
         for label in models["model"].get("recovery", {}).get("by_class", {})
     }
     listed["forgotten_groups"], listed["groups"] = tables.group_rows(models, audit["forgotten_labels"])
-    return _template("page.html").render(
+    return template("page.html").render(
         audit=audit,
         summary=summarise(audit),
         tables=listed,
@@ -55,7 +55,7 @@ def render_request(request: Request, claims: dict[str, Any]) -> str:
     asked = [each for each in (*request.listed, *request.test_files) if each.name not in request.copies]
     files = [(re.split(r"[/\\]", each.name or "(name not recorded)")[-1], each.sha256) for each in asked]
     claims = claims if files else claims | {"copies": None}
-    return _template("request.html").render(
+    return template("request.html").render(
         request=request,
         files=files,
         classes=[f"the class “{name}”" for name in request.classes],
@@ -65,7 +65,7 @@ def render_request(request: Request, claims: dict[str, Any]) -> str:
 
 
 @cache
-def _template(name: str) -> Template:
+def template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("unshortcut.report"), autoescape=True, undefined=StrictUndefined, lstrip_blocks=True
     )

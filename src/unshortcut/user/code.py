@@ -5,7 +5,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from importlib.util import cache_from_source
@@ -102,6 +102,14 @@ def load(code: Code, folder: Path | None = None) -> UserCode:
     if not callable(function):
         raise InputError(f"{code} is {type(function).__name__}, and a function is needed.")
     return UserCode(code, function, _digest([_source(each) for each in _own_modules(module)]))
+
+
+def as_sequence(edits: Code | Sequence[Code] | None) -> Sequence[Code]:
+    return [] if edits is None else [edits] if isinstance(edits, str) or not isinstance(edits, Sequence) else edits
+
+
+def load_edits(edits: Code | Sequence[Code] | None) -> list[UserCode]:
+    return [load(each) for each in as_sequence(edits)]
 
 
 @contextmanager

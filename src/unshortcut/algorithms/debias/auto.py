@@ -35,6 +35,7 @@ def _candidates(job: Job, met: list[_Result]) -> Iterator[str]:
     # Exact copies are as good as real images, and rough ones are all there is where no real image fails.
     by_cues = {column for cue in job.cues for column in cue.conditions} <= {*job.attributes}
     edits_first = bool(job.cues) and (all(cue.is_exact for cue in job.cues) or (by_cues and not goal.fails_on_real))
+    edits_first |= any(cue.is_required for cue in job.cues)
     if edits_first:
         yield "transplant"
         if any(each.outcome.check.finished for each in met):

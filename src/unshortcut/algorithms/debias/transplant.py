@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unshortcut.algorithms.registry import method
-from unshortcut.datasets.cues import Shuffler
+from unshortcut.datasets.cues import Shuffler, sent
 from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
 from unshortcut.engine.goals.goal import Outcome
@@ -30,7 +30,7 @@ class TransplantOptions(StepOptions):
     label_weight: float = bounded(0.5)
 
 
-@method("transplant", "debias", needs=("biased-rows", "cue"))
+@method("transplant", "debias", needs=("cue",))
 def transplant(job: Job, options: TransplantOptions) -> Outcome:
     """Deal the cues out anew among the images of every class, and train on those."""
     network, train = job.network(options.layers), job.train
@@ -44,7 +44,7 @@ def transplant(job: Job, options: TransplantOptions) -> Outcome:
         if not has_teacher:
             return fit
         taught = batch.task.divergence(job.original(batch).logits, logits) + options.label_weight * fit
-        return taught.where(~shuffler.has_cue(batch).to(fit.device), (1 + options.label_weight) * fit)
+        return taught.where(sent(~shuffler.has_cue(batch), fit), (1 + options.label_weight) * fit)
 
     def descent() -> Iterator[Gradient]:
         # The few images that conflict with the bias by nature are the best lessons, but too few to be half of them.

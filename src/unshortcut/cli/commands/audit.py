@@ -6,6 +6,7 @@ from typer import Option
 import unshortcut
 from unshortcut.cli import flags
 from unshortcut.cli.audit_display import show_audit
+from unshortcut.cli.commands.discover import Edits
 from unshortcut.cli.running import for_api, show
 
 
@@ -42,10 +43,7 @@ def audit(
     shortcuts: Annotated[
         str | None, Option(metavar="FOUND", help="A folder from discover: test its confirmed findings on test images.")
     ] = None,
-    edits: Annotated[
-        list[str] | None,
-        Option("--edit", metavar="MODULE:FUNCTION", help="Your own edit(image), which keeps the class. Repeatable."),
-    ] = None,
+    edits: Edits = None,
     training_seconds: Annotated[
         float | None, Option(metavar="S", help="How long retraining takes, for Co-BUM, if no record says.")
     ] = None,

@@ -5,7 +5,7 @@ from typer import Option
 
 import unshortcut
 from unshortcut.cli import display, flags
-from unshortcut.cli.commands.discover import Masks
+from unshortcut.cli.commands.discover import Edits, Masks, Suspect
 from unshortcut.cli.running import for_api, show_model
 
 SHOWN_GROUPS = 3
@@ -17,6 +17,8 @@ def debias(
     data: flags.Data,
     out: flags.Out,
     attributes: flags.Attributes = None,
+    suspect: Suspect = None,
+    edits: Edits = None,
     forget: flags.Filter = None,
     method: flags.Method = None,
     options: flags.Set = None,
@@ -55,10 +57,8 @@ def _claim(record: dict[str, Any]) -> str:
         )
     if record["evidence"] == "real":
         return f"On {gain['count']} real validation images that the bias worked against, accuracy went {change}."
-    return (
-        f"Only edited images could show this: on {gain['count']} of them, accuracy went {change}. "
-        "The record's `collect` lists the real images that would confirm it."
-    )
+    edited = f"Only edited images could show this: on {gain['count']} of them, accuracy went {change}."
+    return edited + " The record's `collect` lists the real images that would confirm it." * bool(record["collect"])
 
 
 def _show_weakest_groups(groups: list[dict[str, Any]]) -> None:

@@ -11,6 +11,14 @@ Masks = Annotated[
     Path | None,
     Option("--masks", metavar="FOLDER", help="Pictures that show where each subject is. By default that is estimated."),
 ]
+Suspect = Annotated[
+    str | None,
+    Option(metavar="'A|B'", help="A suspicion in words, such as 'a man|a woman'. Downloads 800 MB."),
+]
+Edits = Annotated[
+    list[str] | None,
+    Option("--edit", metavar="MODULE:FUNCTION", help="Your own edit(image), which keeps the class. Repeatable."),
+]
 SHOWN_SUSPICIONS = 3
 
 
@@ -19,6 +27,11 @@ def discover(
     model: flags.Model,
     data: flags.Data,
     out: flags.Out,
+    suspect: Suspect = None,
+    edits: Edits = None,
+    teacher: Annotated[
+        str | None, Option(metavar="MODEL", help="Find concepts with this network, such as facebook/dinov2-small.")
+    ] = None,
     describe: Annotated[
         bool, Option("--describe", help="Let an image-text model propose words for slices. Downloads 800 MB.")
     ] = False,
@@ -38,14 +51,17 @@ def discover(
 def show_findings(discovery: dict[str, Any], out: Path) -> None:
     confirmed = [each for each in discovery["findings"] if each["status"] == "confirmed"]
     suspected = [each for each in discovery["findings"] if each["status"] != "confirmed" and not each["weak"]]
-    shown = confirmed + suspected[:SHOWN_SUSPICIONS]
+    asked = [each for each in suspected if each["kind"] in ("edit", "suspicion")]
+    shown = confirmed + asked + [each for each in suspected if each not in asked][:SHOWN_SUSPICIONS]
     for number, finding in enumerate(shown, 1):
         effect = "" if finding["effect"] is None else f", effect {finding['effect']:.0f} points"
-        display.line(f"{number}. {finding['status']} {finding['kind']} ({finding['column']}{effect})")
+        name = finding["column"] or finding["evidence"]["edit"]
+        display.line(f"{number}. {finding['status']} {finding['kind']} ({name}{effect})")
         display.line(f"   {finding['description']}")
     if folded := len(discovery["findings"]) - len(shown):
         display.line(f"The report also lists {folded} weaker suspicion{'s' * (folded > 1)}.")
     display.line(
         f"To remove what is confirmed: {discovery['command']}" if discovery["command"] else "No shortcut was confirmed."
     )
-    display.line(f"The report is in {out / 'report.html'}")
+    concepts = f", with {len(discovery['concepts'])} concepts to decide on," if discovery["concepts"] else ""
+    display.line(f"The report{concepts} is in {out / 'report.html'}")

@@ -1,5 +1,5 @@
 """The kinds of cue that discovery knows. Importing one registers it."""
 
-from unshortcut.discovery.cues import borders, casts, marks, styles, surroundings
+from unshortcut.discovery.cues import borders, casts, framing, marks, styles, surroundings
 
-__all__ = ["borders", "casts", "marks", "styles", "surroundings"]
+__all__ = ["borders", "casts", "framing", "marks", "styles", "surroundings"]

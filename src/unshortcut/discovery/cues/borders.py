@@ -6,13 +6,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from unshortcut.datasets.cues import Batch
-from unshortcut.discovery.cues.registry import MIN_EFFECT, Sides, cue_kind
+from unshortcut.datasets.cues import Batch, sent
+from unshortcut.discovery.cues.registry import MIN_EFFECT, MIN_SHARE, Sides, cue_kind
 from unshortcut.discovery.pixels import inpaint
 from unshortcut.discovery.separation import split_at
 
 TOLERANCE = 0.04
-MIN_SHARE = 0.4
 # Where the other images have margins too, they are the objects' plain background.
 MAX_SHARE_ELSEWHERE = 0.25
 
@@ -31,7 +30,7 @@ class Border:
         return _masks(batch.pictures).flatten(1).any(1)
 
     def add(self, batch: Batch) -> Tensor:
-        return self._framed(batch, self.colours[batch.draws % len(self.masks)].to(batch.pictures))
+        return self._framed(batch, self.colours[self._picks(batch)])
 
     def remove(self, batch: Batch) -> Tensor:
         return inpaint(batch.pictures, ~_masks(batch.pictures))
@@ -40,7 +39,10 @@ class Border:
         return self._framed(batch, batch.pictures.roll(1, 0))
 
     def _framed(self, batch: Batch, filling: Tensor) -> Tensor:
-        return filling.where(self.masks[batch.draws % len(self.masks)].to(batch.pictures.device), batch.pictures)
+        return filling.where(self.masks[self._picks(batch)], batch.pictures)
+
+    def _picks(self, batch: Batch) -> Tensor:
+        return sent(batch.draws % len(self.masks), self.masks)
 
 
 @cue_kind("border", "property", control="the same edges covered with another image", is_exact=True, order=2)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unshortcut.datasets.cues import Batch
+from unshortcut.datasets.cues import Batch, sent
 from unshortcut.discovery.cues.registry import Sides, cue_kind
 from unshortcut.discovery.pixels import OPPONENTS, centre_and_rim, has_background, mix, thumbnails
 from unshortcut.discovery.probes import Probe
@@ -46,7 +46,7 @@ class Palette(NamedTuple):
     def repaint(self, pictures: Tensor, target: "Palette") -> Tensor:
         values = mix(OPPONENTS, pictures)
         tone = (values[:, :1] - self.darkest) / self.span
-        tints = (each.tint.to(pictures)[..., None, None] for each in (self, target))
+        tints = (sent(each.tint, pictures)[..., None, None] for each in (self, target))
         ours, theirs = (tint[0] + tint[1] * tone for tint in tints)
         colour = theirs + (values[:, 1:] - ours) * (target.spread / self.spread).clamp(max=1.5)
         return mix(OPPONENTS.T, torch.cat([target.darkest + target.span * tone, colour], dim=1))
@@ -85,7 +85,7 @@ class Cast:
 
 @cue_kind("cast", "colour", control="the opposite change of colour", is_exact=True, order=3)
 def find_cast(sides: Sides) -> Cast | None:
-    marked, plain = map(thumbnails, sides.pictures)
+    marked, plain = (thumbnails(each).cpu() for each in sides.pictures)
     if marked.shape[1] != 3:
         return None
     statistics = _statistics(torch.cat([marked, plain]))
@@ -110,6 +110,6 @@ def find_cast(sides: Sides) -> Cast | None:
 
 def _statistics(pictures: Tensor) -> Tensor:
     """How the channels differ from each other in the shadows, the mid-tones and the lights."""
-    values = thumbnails(pictures).flatten(2)
+    values = thumbnails(pictures).cpu().flatten(2)
     tones, means = values.quantile(TONES, dim=2).permute(1, 2, 0), values.mean(2)
     return torch.cat([(tones - tones.mean(1, keepdim=True)).flatten(1), means / (means.sum(1, keepdim=True) + 0.05)], 1)

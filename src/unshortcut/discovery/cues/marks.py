@@ -1,13 +1,14 @@
 """A mark: something laid over a picture, such as a watermark, a stamp or a frame, at any place and opacity."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
 
-from unshortcut.datasets.cues import Batch
+from unshortcut.datasets.cues import Batch, sent
 from unshortcut.discovery.cues.registry import MIN_EFFECT, Sides, cue_kind
 from unshortcut.discovery.cues.templates import Template, find_templates
 from unshortcut.discovery.pixels import detail, dilate, has_background, inpaint, placed, roughness, size_of, windows
@@ -58,37 +59,41 @@ class Mark:
         # A piece of a car is also evidence for cars.
         return MIN_EFFECT if self.is_exact else 20.0
 
-    @property
+    @cached_property
     def shape(self) -> Tensor:
         return (self.opacity > 0) | (self.ink != 0).any(1, keepdim=True)
+
+    @cached_property
+    def pixel_count(self) -> int:
+        return int(self.shape.sum())
 
     def shown_by(self, batch: Batch) -> Tensor:
         return self.template.match(detail(batch.pictures))[0] > self.threshold
 
     def add(self, batch: Batch) -> Tensor:
         pictures, _, draws = batch
-        picks = draws % len(self.corners)
-        is_small = self.shape.sum() <= MAX_COPIED_AREA * pictures[0, 0].numel()
+        picks = sent(draws % len(self.corners), self.ink)
+        is_small = self.pixel_count <= MAX_COPIED_AREA * pictures[0, 0].numel()
         is_real = is_small & ((draws // len(self.corners) % 2 == 1) | (not self.is_exact))
-        ink = self.real_inks[picks].where(is_real[:, None, None, None], self.ink)
+        ink = self.real_inks[picks].where(sent(is_real, self.ink)[:, None, None, None], self.ink)
         return self._laid_over(pictures, ink, self.corners[picks])
 
     def remove(self, batch: Batch) -> Tensor:
         pictures = batch.pictures
         corners, size = self.template.match(detail(pictures))[1], size_of(pictures)
-        if self.shape.sum() <= MAX_PAINTED_AREA * size[0] * size[1]:
-            return inpaint(pictures, ~dilate(placed(self.shape.to(pictures.device), corners, size), 1))
-        opacity, ink = (placed(each.to(pictures), corners, size) for each in (self.opacity, self.ink))
+        if self.pixel_count <= MAX_PAINTED_AREA * size[0] * size[1]:
+            return inpaint(pictures, ~dilate(placed(self.shape, corners, size), 1))
+        opacity, ink = (placed(each, corners, size) for each in (self.opacity, self.ink))
         return inpaint((pictures - ink) / (1 - opacity).clamp(min=0.3), opacity < 0.7)
 
     def control(self, batch: Batch) -> Tensor:
         """Hide as much of each picture in the same place, with a piece of another instead of the mark."""
-        pictures, corners = batch.pictures, self.corners[batch.draws % len(self.corners)]
+        pictures, corners = batch.pictures, self.corners[sent(batch.draws % len(self.corners), self.ink)]
         others = windows(pictures.roll(1, 0), corners, size_of(self.ink))[0]
-        return self._laid_over(pictures, self.opacity.to(others) * others, corners)
+        return self._laid_over(pictures, self.opacity * others, corners)
 
     def _laid_over(self, pictures: Tensor, ink: Tensor, corners: Tensor) -> Tensor:
-        opacity, ink = (placed(each.to(pictures), corners, size_of(pictures)) for each in (self.opacity, ink))
+        opacity, ink = (placed(each, corners, size_of(pictures)) for each in (self.opacity, ink))
         return (1 - opacity) * pictures + ink
 
 
@@ -142,7 +147,7 @@ def _opaque_stamp(marked: Tensor, plain: Tensor, has_scenery: bool) -> Stamp | N
         shape &= ~_agrees(usual, backdrop, 3 * SAME_VALUE)
     if not MIN_STAMP_PIXELS <= shape.sum() <= MAX_COPIED_AREA * shape.numel():
         return None
-    ink, corners = usual * shape, torch.zeros(1, 2, dtype=torch.long)
+    ink, corners = usual * shape, usual.new_zeros(1, 2, dtype=torch.long)
     stamp = Stamp(Template(ink[0], shape[0], True), 0.7, shape.float(), ink, ink, corners, False, True)
     split = split_at(0.5, *(stamp.is_on(each[1::2]) for each in (marked, plain)))
     return stamp if split.is_wider_than(MIN_LOOSE_SHARE) and split.outside <= MAX_LOOSE_ELSEWHERE else None
@@ -196,10 +201,10 @@ def _overlay(
 
 def _with_holes_filled(support: Tensor, image_area: int, is_fixed: bool) -> Tensor:
     """The inside of a solid mark has no detail, so it shows only as a small enclosed part of the rest."""
-    parts, _ = ndimage.label(~np.pad(support[0, 0].numpy(), 0 if is_fixed else 1))
+    parts, _ = ndimage.label(~np.pad(support[0, 0].cpu().numpy(), 0 if is_fixed else 1))
     sizes = np.bincount(parts.ravel())
     is_background = sizes > 0.3 * image_area
     is_background[parts[0, 0]] |= not is_fixed
     is_background[0] = False
     region = ~is_background[parts if is_fixed else parts[1:-1, 1:-1]]
-    return torch.from_numpy(region)[None, None]
+    return torch.from_numpy(region)[None, None].to(support.device)

@@ -11,10 +11,14 @@ from unshortcut.datasets.cues import Batch, Change
 from unshortcut.datasets.images import Images
 from unshortcut.discovery.scene import Scene
 
-Kind = Literal["mark", "colour", "style", "surround", "source", "property", "slice"]
+Kind = Literal[
+    "mark", "colour", "style", "surround", "framing", "source", "property", "slice", "concept", "edit", "suspicion"
+]
 
 # In points of predictions that follow the cue, beyond the control.
 MIN_EFFECT = 10.0
+# A border or a framing must be this much more common in its class than elsewhere.
+MIN_SHARE = 0.4
 COMPARED_IMAGES = 192
 
 
@@ -68,6 +72,8 @@ class CueKind:
     # Narrower kinds come first.
     order: int
     find: Find
+    # It is a concept or an edit that the user named, and no search looks for it.
+    is_required: bool = False
 
 
 CUE_KINDS: dict[str, CueKind] = {}

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from unshortcut.datasets.cues import Batch
+from unshortcut.datasets.cues import Batch, sent
 from unshortcut.datasets.groups import balancing_weights
 from unshortcut.discovery.cues.registry import Sides, cue_kind
 from unshortcut.discovery.probes import Probe, SideProbe
@@ -57,7 +57,7 @@ class Style:
         return _carried(batch, self.styled, self.plain)
 
     def control(self, batch: Batch) -> Tensor:
-        return restyled(batch.pictures, self.plain[batch.draws % len(self.plain)].to(batch.pictures), _noise(batch))
+        return restyled(batch.pictures, self.plain[sent(batch.draws % len(self.plain), self.plain)], _noise(batch))
 
 
 @cue_kind("style", "style", control="the statistics of an image in another style", is_exact=False, order=4)
@@ -85,16 +85,16 @@ def _is_everywhere(sides: Sides, share: float) -> bool:
 
 
 def _carried(batch: Batch, source: Tensor, target: Tensor) -> Tensor:
-    """Each picture keeps its place among its fellows: the reddest stays the reddest."""
+    """Match the mean and spread of `target`, so that the pictures keep their order: the reddest stays the reddest."""
     stretch = (target.std(0, correction=0) / (source.std(0, correction=0) + 1e-3)).clamp(max=MAX_STRETCH)
-    start, end, stretch = (each.to(batch.pictures) for each in (source.mean(0), target.mean(0), stretch))
-    return restyled(batch.pictures, end + (statistics(batch.pictures) - start) * stretch, _noise(batch))
+    moved = target.mean(0) + (statistics(batch.pictures) - source.mean(0)) * stretch
+    return restyled(batch.pictures, moved, _noise(batch))
 
 
 def _noise(batch: Batch) -> Tensor:
     shape = batch.pictures.shape[1:]
     fields = [torch.randn(shape, generator=torch.Generator().manual_seed(draw)) for draw in batch.draws.tolist()]
-    return torch.stack(fields).to(batch.pictures)
+    return sent(torch.stack(fields), batch.pictures)
 
 
 def _qualities(measured: Tensor) -> dict[tuple[str, str], Tensor]:

@@ -42,7 +42,7 @@ class Surround:
 
     def _moved(self, batch: Batch, donors: Images) -> Tensor:
         backdrops, masks = self.subjects.backdrops(donors[batch.draws % len(donors)]), self.subjects.masks(batch.images)
-        return torch.lerp(backdrops.to(batch.pictures), batch.pictures, masks.to(batch.pictures))
+        return torch.lerp(backdrops, batch.pictures, masks)
 
 
 @cue_kind("surround", "surround", control="the subject moved to other classes' surroundings", is_exact=False, order=5)

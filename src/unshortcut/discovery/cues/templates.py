@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unshortcut.datasets.cues import sent
 from unshortcut.discovery.pixels import blur, detail, dilate, size_of, windows
 
 WINDOW = 9
@@ -37,15 +38,15 @@ class Template:
 
     def match(self, details: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's best correlation with the pattern, and the pattern's top left corner there."""
-        pattern, support = (self.pattern / self.pattern.norm()).to(details), self.support.to(details)
+        pattern, support = self.pattern / self.pattern.norm(), self.support.float()
         energy, floor = details.square().sum(1, keepdim=True), 0.1 * support.sum()
         if self.is_fixed:
             scores = (details * pattern).sum((1, 2, 3)) / ((energy * support).sum((1, 2, 3)) + floor).sqrt()
-            return scores, torch.zeros(len(details), 2, dtype=torch.long)
+            return scores, scores.new_zeros(len(details), 2, dtype=torch.long)
         scores = _correlate(details, pattern) / (_correlate(energy, support).clamp(min=0) + floor).sqrt()
         best, where = scores.flatten(1).max(1)
         corners = torch.stack([where // scores.shape[2], where % scores.shape[2]], dim=1)
-        return best, corners - torch.tensor(size_of(pattern), device=corners.device) + 1
+        return best, corners - sent(torch.tensor(size_of(pattern)), corners) + 1
 
 
 def find_templates(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Iterator[Template]:
@@ -90,7 +91,7 @@ def _best_seed(marked: Tensor, plain: Tensor, generator: torch.Generator) -> Ten
     sources = marked[torch.randint(len(marked), (count,), generator=generator)]
     # Flat regions hold no mark, and on a plain background they are most of the image.
     busy = blur(sources.square().sum(1, keepdim=True), 1.0).flatten(1).square() + 1e-6
-    where, width = torch.multinomial(busy, 1, generator=generator)[:, 0], marked.shape[3]
+    where, width = torch.multinomial(busy.cpu(), 1, generator=generator)[:, 0], marked.shape[3]
     seeds = windows(sources, torch.stack([where // width, where % width], dim=1) - WINDOW // 2, (WINDOW, WINDOW))[0]
     for kept in (*SEEDS_BY_ROUND[1:], 1):
         sides = [each[torch.randperm(len(each), generator=generator)[:IMAGES_PER_ROUND]] for each in (marked, plain)]
@@ -126,12 +127,14 @@ def _grown(details: Tensor, scores: Tensor, centres: Tensor) -> Template | None:
     reach, template = torch.tensor([height, width]) * 3 // 4, None
     for _ in range(GROWING_ROUNDS):
         members = _upper_half(scores)
-        cut, inside = windows(details[members], centres[members] - reach, (2 * int(reach[0]), 2 * int(reach[1])))
+        cut, inside = windows(
+            details[members], centres[members] - sent(reach, centres), (2 * int(reach[0]), 2 * int(reach[1]))
+        )
         template = _shared(cut, inside.float(), is_fixed=False)
         if template is None:
             return None
         scores, corners = template.match(details)
-        centres = corners + torch.tensor(size_of(template.pattern)) // 2
+        centres = corners + sent(torch.tensor(size_of(template.pattern)) // 2, corners)
     return template
 
 
@@ -151,7 +154,7 @@ def _shared(aligned: Tensor, inside: Tensor, is_fixed: bool, least: float = 0.0)
     pattern = (mean * support)[0]
     if is_fixed:
         return Template(pattern, support[0], is_fixed)
-    rows, columns = (dilate(support, 2)[0, 0].any(axis).nonzero() for axis in (1, 0))
+    rows, columns = (dilate(support, 2)[0, 0].any(axis).cpu().nonzero() for axis in (1, 0))
     box = np.s_[:, rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     return Template(pattern[box], support[0][box], is_fixed)
 
