@@ -9,8 +9,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from conftest import CLASSES
 from safetensors.torch import load_file
+from shared import CLASSES
 
 from unshortcut.datasets.fashion import write_fashion
 

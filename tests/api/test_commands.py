@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from conftest import CLASSES
 from PIL import Image
 from safetensors.torch import load_file
+from shared import CLASSES
 
 import unshortcut
 
@@ -37,8 +37,8 @@ def test_like_reuses_the_recipe_and_without_keeps_the_output(original, retrained
     assert plain_timm_accuracies(retrained, manifest, "coat")[0] == 0
 
 
-def test_a_filter_leaves_rows_out_and_augmentation_changes_training(cli, original, manifest, tmp_path):
-    common = ("train", manifest, "--like", original, "--epochs", 1, "--without", "label=coat,colour=magenta", "--json")
+def test_a_filter_leaves_rows_out_and_augmentation_changes_training(cli, original, few_rows, tmp_path):
+    common = ("train", few_rows, "--like", original, "--epochs", 1, "--without", "label=coat,colour=magenta", "--json")
     plain, augmented = (
         cli(*common, "--out", tmp_path / "a").json,
         cli(*common, "--augment", "--out", tmp_path / "b").json,
@@ -48,8 +48,8 @@ def test_a_filter_leaves_rows_out_and_augmentation_changes_training(cli, origina
     assert plain["curves"] != augmented["curves"]
 
 
-def test_diverged_training_exits_3_with_finite_weights(cli, original, manifest, tmp_path):
-    assert cli("train", manifest, "--like", original, "--lr", 1e30, "--out", tmp_path / "out").status == 3
+def test_diverged_training_exits_3_with_finite_weights(cli, original, few_rows, tmp_path):
+    assert cli("train", few_rows, "--like", original, "--lr", 1e30, "--out", tmp_path / "out").status == 3
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "out/model.safetensors").values())
 
 
@@ -91,9 +91,9 @@ def test_audit_agrees_with_plain_timm_and_counts_groups(cli, original, manifest,
     assert figures["aligned_accuracy"] > figures["conflicting_accuracy"] + 20
 
 
-def test_an_audit_of_debiasing_has_drops_and_co_bum(original, retrained, manifest):
+def test_an_audit_of_debiasing_has_drops_and_co_bum(original, retrained, manifest, tmp_path):
     rows = "label=coat,colour=magenta"
-    debiased = unshortcut.debias(original, manifest, forget=rows, method="dfr", out=original.parent / "debiased")
+    debiased = unshortcut.debias(original, manifest, forget=rows, method="dfr", out=tmp_path / "debiased")
     result = unshortcut.audit(
         debiased.out, manifest, attributes="colour", forget=rows, original=original, retrained=retrained
     )

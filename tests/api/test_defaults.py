@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import CLASSES
+from shared import CLASSES
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -75,7 +75,8 @@ def test_access_outputs_attacks_its_own_result(original, manifest):
 
 
 def test_forgetting_that_undoes_debiasing_misses_its_goal():
-    debiased = unshortcut.debias(network(), DATA, "attribute", method="rebalance").model
+    options = {"penalty": 0.03, "caution": 2}
+    debiased = unshortcut.debias(network(), DATA, "attribute", method="rebalance", options=options).model
     assert missed(unshortcut.forget(debiased, DATA, 0)) == {"debiasing-undone"}
     kept = unshortcut.forget(debiased, DATA, 0, method="mask-logit")
     assert kept.goal_met and kept.record["debiased"]

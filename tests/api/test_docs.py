@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import runpy
 import shlex
 import statistics
 import subprocess
@@ -33,6 +34,9 @@ def run(command, cli):
     if command.startswith("unshortcut ") and not set(command) & set("|&;$*"):
         done = cli(*shlex.split(command, comments=True)[1:])
         assert done.status == 0, f"{command}\n{done.err}"
+        return
+    if script := re.fullmatch(r"python (\w+\.py)", command):
+        runpy.run_path(script[1], run_name="__main__")
         return
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["bash", "-ec", command], env=os.environ | {"PATH": path}, check=True)
@@ -75,7 +79,7 @@ def test_examples_run(page, demo, cli, monkeypatch):
             if language == "python":
                 exec(compile(code, page.name, "exec"), {"__name__": __name__})
                 continue
-            for command in re.split(r"^(unshortcut .*)", code.replace("\\\n", ""), flags=re.MULTILINE):
+            for command in re.split(r"^((?:unshortcut|python) .*)", code.replace("\\\n", ""), flags=re.MULTILINE):
                 run(command, cli)
     finally:
         for name in set(METHODS) - registered:

@@ -7,33 +7,18 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from photos import COLOURS, write_photos
+from photos import write_photos
+from training_script import write_project
 
 import unshortcut
 from unshortcut.models.hardware import repeatable
 from unshortcut.models.torch_flags import current_flags
-from unshortcut.user.code import load
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
 DEVICE = "cuda"
 
-SCRIPT = f"""
-import numpy, timm, torch
-from PIL import Image
-
+FUNCTIONS = """
 flags = []
-
-def train(rows, seed):
-    pixels = numpy.stack([Image.open(name).resize((32, 32)) for name in rows.file_name])
-    inputs = torch.tensor(pixels, device="{DEVICE}").permute(0, 3, 1, 2) / 127.5 - 1
-    targets = torch.tensor(rows.target.to_list(), device="{DEVICE}")
-    model = timm.create_model("test_resnet", num_classes=3).to("{DEVICE}")
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(25):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-    return model
 
 def reads_flags(rows, seed):
     flags.append((torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32))
@@ -43,11 +28,6 @@ def reads_flags(rows, seed):
 def times_kernels(rows, seed):
     torch.backends.cudnn.benchmark = True
     return train(rows, seed)
-
-def resumes(rows, seed):
-    model = train(rows, seed)
-    model.load_state_dict(torch.load("best.pt")["model"])
-    return model
 """
 REPLAY = f"""
 import json, unshortcut
@@ -70,10 +50,7 @@ def rows(tmp_path, monkeypatch):
 @pytest.fixture
 def script(rows, tmp_path):
     """The user's module. It has trained `best.pt`."""
-    (tmp_path / "gpu_script.py").write_text(SCRIPT)
-    model = load("gpu_script:train").function(rows[:39].assign(target=[0, 1, 2] * 13), 0).cpu()
-    described = {"classes": list(COLOURS), "arch": "test_resnet", "img_size": 32}
-    torch.save({"model": model.state_dict(), **described}, "best.pt")
+    write_project(tmp_path, "gpu_script", rows, FUNCTIONS, DEVICE)
     return sys.modules["gpu_script"]
 
 

@@ -54,8 +54,8 @@ def test_contract(name, architecture):
     assert scores.shape[1:] == (160, 1) and scores.isfinite().all()
     assert torch.equal(scores, ATTACKS[name].run(again)) and torch.equal(scores, ATTACKS[name].run(real))
     shuffled = scene(train, (test[0], test[1][torch.randperm(160, generator=torch.Generator().manual_seed(0))]))
-    found, by_chance = (partial_auc_of(ATTACKS[name].run(each), each.scored.labels == 0) for each in (real, shuffled))
-    assert found > 50 > 25 > by_chance
+    by_chance = partial_auc_of(ATTACKS[name].run(shuffled), shuffled.scored.labels == 0)
+    assert partial_auc_of(scores, real.scored.labels == 0) > 50 > 25 > by_chance
     assert ATTACKS[name].summary and not changed(model_of(architecture), module)
 
 

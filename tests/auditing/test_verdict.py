@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from conftest import RECIPE
 from PIL import Image
+from shared import RECIPE, memoised
 from tiny import Plain, patterns, trained
 from torch import nn
 
 import unshortcut
 from unshortcut import InputError
+from unshortcut.auditing import comparison
 from unshortcut.auditing.attacks.registry import ATTACKS
 from unshortcut.auditing.classes.evidence import Evidence, OfClass, Panel
 from unshortcut.auditing.classes.verdict import verdicts
@@ -18,9 +19,10 @@ from unshortcut.auditing.verdict import Verdict
 from unshortcut.auditing.without_reference import recovered_from_outputs
 from unshortcut.datasets.fashion import write_fashion
 from unshortcut.engine.steps import Diverged
+from unshortcut.models.stored import weights_hash
 from unshortcut.session import Session
 
-GONE = "sandal"
+FORGOTTEN = "sandal"
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +38,37 @@ def models(shoes, tmp_path_factory):
     original = unshortcut.train(shoes, out=folder / "original", **RECIPE).out
     made = {"original": original}
     for name, seed in (("retrained", 1), ("second", 2)):
-        made[name] = unshortcut.train(shoes, like=original, without=GONE, seed=seed, out=folder / name).out
+        made[name] = unshortcut.train(shoes, like=original, without=FORGOTTEN, seed=seed, out=folder / name).out
     for method in ("mask-logit", "anchored"):
-        made[method] = unshortcut.forget(original, shoes, GONE, method=method, out=folder / method).out
+        made[method] = unshortcut.forget(original, shoes, FORGOTTEN, method=method, out=folder / method).out
     return made
+
+
+@pytest.fixture(scope="module")
+def few_shoes(shoes):
+    """For tests that need no precise attack."""
+    rows_of(shoes).groupby(["split", "label"]).head(10).to_csv(shoes.with_name("few.csv"), index=False)
+    return shoes.with_name("few.csv")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def attack_each_model_once():
+    """These audits put the same few models in different roles. test_attacks.py shows that attacks are repeatable."""
+
+    def inputs(subject, access, shared=None):
+        files = (*subject.train.table["file_name"], *subject.test.table["file_name"])
+        attacks = tuple(each.run for each in ATTACKS.values())
+        return weights_hash(subject.model.module), files, tuple(subject.classes), access, attacks, shared is None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(comparison, "recover", memoised(comparison.recover, inputs))
+        yield
 
 
 @pytest.fixture
 def audited(models, shoes):
     def run(name, *roles, data=shoes, **arguments):
-        return unshortcut.audit(models[name], data, GONE, **{role: models[role] for role in roles}, **arguments)
+        return unshortcut.audit(models[name], data, FORGOTTEN, **{role: models[role] for role in roles}, **arguments)
 
     return run
 
@@ -68,7 +91,7 @@ def test_the_attacks_alone_expose_a_lowered_logit(audited):
 
 
 def exposing(share):
-    return Evidence({GONE: OfClass(0, 200, {name: [share] * 3 for name in ATTACKS})}, 1000, [60] * 3, {})
+    return Evidence({FORGOTTEN: OfClass(0, 200, {name: [share] * 3 for name in ATTACKS})}, 1000, [60] * 3, {})
 
 
 @pytest.mark.parametrize(
@@ -100,7 +123,7 @@ def test_a_replay_overrules_the_attacks_both_ways():
 def test_without_a_reference_the_outputs_give_away_a_lowered_logit_and_not_a_retraining(models, shoes):
     session = Session(shoes, {})
     before = session.open(models["original"])
-    forgotten, train = before.outputs_named([GONE]), before.images.in_split("train")
+    forgotten, train = before.outputs_named([FORGOTTEN]), before.images.in_split("train")
     sides = train.of_classes(forgotten), train - train.of_classes(forgotten)
     masked, honest = (
         recovered_from_outputs(session.open(models[name]).model, before.model, *sides, forgotten, forgotten, 0)
@@ -138,15 +161,15 @@ def test_an_attack_that_diverges_is_no_pass(audited, monkeypatch):
 
 def test_too_few_images_are_no_pass(audited, shoes, tmp_path):
     rows = rows_of(shoes)
-    rows.drop(rows.query("split == 'test' and label == @GONE").index[8:]).to_csv(tmp_path / "few.csv", index=False)
+    rows.drop(rows.query("split == 'test' and label == @FORGOTTEN").index[8:]).to_csv(tmp_path / "few.csv", index=False)
     result = audited("second", "original", "retrained", data=tmp_path / "few.csv", access="outputs")
     assert result["verdict"] == "inconclusive" and "need 20" in result["reason"]
 
 
-def test_each_class_has_its_own_verdict(models, shoes):
-    result = unshortcut.audit(models["second"], shoes, [GONE, "bag"], access="outputs")
+def test_each_class_has_its_own_verdict(models, few_shoes):
+    result = unshortcut.audit(models["second"], few_shoes, [FORGOTTEN, "bag"], access="outputs")
     assert {name: each["verdict"] for name, each in result["by_class"].items()} == {
-        GONE: "no-reference",
+        FORGOTTEN: "no-reference",
         "bag": "remembered",
     }
     assert result["verdict"] == "remembered"
@@ -156,21 +179,21 @@ def test_each_class_has_its_own_verdict(models, shoes):
     ("given", "cause"),
     [(["original"], "recognises"), (["second"], "itself"), (["anchored"], "unlearning"), (["retrained"] * 2, "same")],
 )
-def test_a_reference_that_cannot_stand_for_retraining_is_refused(models, shoes, given, cause):
+def test_a_reference_that_cannot_stand_for_retraining_is_refused(models, few_shoes, given, cause):
     with pytest.raises(InputError, match=cause):
-        unshortcut.audit(models["second"], shoes, GONE, retrained=[models[name] for name in given])
+        unshortcut.audit(models["second"], few_shoes, FORGOTTEN, retrained=[models[name] for name in given])
 
 
-def test_a_reference_with_other_labels_is_refused(models, shoes, retrained):
+def test_a_reference_with_other_labels_is_refused(models, few_shoes, retrained):
     with pytest.raises(InputError, match="label"):
-        unshortcut.audit(models["second"], shoes, GONE, retrained=retrained)
+        unshortcut.audit(models["second"], few_shoes, FORGOTTEN, retrained=retrained)
 
 
 def test_one_command_trains_its_references_and_gives_a_verdict(cli, models, shoes, tmp_path):
-    flags = ("--class", GONE, "--retrain", 2, "--access", "outputs", "--require", "forgotten", "--json")
+    flags = ("--class", FORGOTTEN, "--retrain", 2, "--access", "outputs", "--require", "forgotten", "--json")
     done = cli("audit", models["mask-logit"], shoes, *flags, "--out", tmp_path / "out")
     assert (done.status, done.json["verdict"], len(done.json["references"])) == (3, "hidden", 2)
-    assert unshortcut.read(tmp_path / "out/retrained-2")["forgotten_classes"] == [GONE]
+    assert unshortcut.read(tmp_path / "out/retrained-2")["forgotten_classes"] == [FORGOTTEN]
     assert all(note.split()[-1] in done.err for note in done.json["notes"])
 
 
@@ -188,12 +211,12 @@ def test_copies_of_training_images_are_counted_and_left_out(models, shoes, tmp_p
     assert leaky["models"]["model"]["accuracy_without_duplicates"] == clean["models"]["model"]["accuracy"]
 
 
-def test_the_rows_that_were_scored_are_named(models, shoes, tmp_path):
+def test_the_rows_that_were_scored_are_named(models, few_shoes, tmp_path):
     for splits, scored in ((["train"], ("train", False)), (["train", "val"], ("val", True))):
-        rows_of(shoes).query(f"split in {splits}").to_csv(tmp_path / "rows.csv", index=False)
+        rows_of(few_shoes).query(f"split in {splits}").to_csv(tmp_path / "rows.csv", index=False)
         result = unshortcut.audit(models["original"], tmp_path / "rows.csv", access="outputs")
         assert (result["scored"]["split"], result["scored"]["unseen"]) == scored
-    fitted = unshortcut.debias(models["original"], shoes, "colour", method="afr").model
+    fitted = unshortcut.debias(models["original"], few_shoes, "colour", method="afr").model
     assert not unshortcut.audit(fitted, tmp_path / "rows.csv", access="outputs")["scored"]["unseen"]
 
 

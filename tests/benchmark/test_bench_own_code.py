@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
-from conftest import CLASSES
 from safetensors.torch import load_file
+from shared import CLASSES
 
 import unshortcut
 from unshortcut.benchmark import run

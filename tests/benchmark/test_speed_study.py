@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 import pytest
-from conftest import CLASSES
+from shared import CLASSES
 
 import unshortcut
 from unshortcut.benchmark.experiments import loading, many_rows, timing, training_step

@@ -1,17 +1,17 @@
 """The studies of `bench`. Each runs at a tiny size, and the audit is checked on images that never calibrated it."""
 
-import time
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import CLASSES
 from PIL import Image
+from shared import CLASSES
 from sklearn.datasets import load_digits
 
 import unshortcut
 from unshortcut.benchmark import digests, study
+from unshortcut.benchmark.experiments import timing
 from unshortcut.benchmark.experiments.timing import isolated
 from unshortcut.benchmark.output.columns import Column
 from unshortcut.benchmark.studies import speed
@@ -111,9 +111,7 @@ def test_the_speed_study_times_forgetting_and_auditing(tmp_path, monkeypatch, cl
     """Fresh processes would take most of the time, so the work runs in this one."""
 
     def in_this_process(work, *arguments, **options):
-        start = time.perf_counter()
-        work(*arguments, **options)
-        return {"seconds": time.perf_counter() - start, "mib": 1.0}
+        return timing._measured(work, arguments, options)
 
     def command(words, **_):
         assert cli(*words[3:]).status == 0

@@ -27,11 +27,6 @@ from unshortcut.numerics.sharpness import exact_sharpness, fast_sharpness
 from unshortcut.numerics.tensors import convolution_patches, top_share
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def small_convnet(classes=3):
     layers = [nn.Conv2d(2, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Conv2d(4, 4, 3, padding="same", groups=2)]
     layers += [nn.GroupNorm(2, 4), nn.Flatten(), nn.LayerNorm(36), nn.Linear(36, classes)]

@@ -16,6 +16,7 @@ from by_heart import DATA, REMOVED, trained
 from safetensors.torch import load_file
 
 import unshortcut
+from unshortcut.cli.main import main
 from unshortcut.engine import ranks
 
 # Adam turns the rounding in a near-zero gradient into a full step, so plain steps show faults more clearly.
@@ -75,11 +76,18 @@ def torchrun(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def runs(manifest, original, tmp_path_factory):
-    one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
-    torchrun(__file__, manifest, original, two, check=True)
-    work(manifest, original, one)
-    return one, two
+def launched(manifest, original, tmp_path_factory):
+    """One launch serves every test, since each process takes seconds to import torch. It ends with a missed goal."""
+    folder = tmp_path_factory.mktemp("two")
+    done = torchrun(__file__, manifest, original, folder, capture_output=True, text=True)
+    assert (folder / "missed").exists(), done.stderr
+    return folder, done
+
+
+@pytest.fixture(scope="module")
+def runs(manifest, original, launched, tmp_path_factory):
+    work(manifest, original, one := tmp_path_factory.mktemp("one"))
+    return one, launched[0] / "work"
 
 
 def weights(folder, ending=""):
@@ -127,16 +135,22 @@ def test_the_output_is_written_once(runs):
     assert one == two
 
 
-def test_a_missed_goal_is_said_once_and_is_never_status_0(original, manifest, tmp_path):
-    command = ["-m", "unshortcut", "forget", original, manifest, "--class", "coat", "--out", tmp_path / "out", "--json"]
-    command += ["--method", "neggrad", "--set", "steps=1", "--set", "lr=1e-9", "--device", "cpu"]
-    done = torchrun(*command, capture_output=True, text=True)
+def test_a_missed_goal_is_said_once_and_is_never_status_0(launched):
+    folder, done = launched
     assert done.returncode == 1 and re.search(r"exitcode\s*: 3", done.stderr)
     assert done.stderr.count("Goal not met") == 1
-    assert json.loads(done.stdout)["missed"] == unshortcut.read(tmp_path / "out")["missed"] != []
+    assert json.loads(done.stdout)["missed"] == unshortcut.read(folder / "missed")["missed"] != []
+
+
+def script(manifest, original, folder):
+    work(manifest, original, folder / "work")
+    assert ranks.count() == 2
+    check_batch_norm()
+    command = ["forget", original, manifest, "--class", "coat", "--out", folder / "missed", "--json"]
+    command += ["--method", "neggrad", "--set", "steps=1", "--set", "lr=1e-9", "--device", "cpu"]
+    sys.argv[1:] = map(str, command)
+    main()
 
 
 if __name__ == "__main__":
-    work(*map(Path, sys.argv[1:]))
-    assert ranks.count() == 2
-    check_batch_norm()
+    script(*map(Path, sys.argv[1:]))

@@ -12,9 +12,9 @@ import pytest
 import timm
 import torch
 import torchvision
-from conftest import CLASSES
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from shared import CLASSES
 from torch import nn
 
 import unshortcut

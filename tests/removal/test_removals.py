@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 import unshortcut
 
 QUICK = {"method": "mask-logit"}
+REBALANCE = {"method": "rebalance", "options": {"penalty": 0.03, "caution": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +40,12 @@ def test_a_returned_module_keeps_its_forgotten_class_through_debias(points):
     model, data = points
     forgotten = unshortcut.forget(model, data, 0, **QUICK).model
     for carrier, names in ((forgotten, None), (nn.Sequential(forgotten), list("abcd"))):
-        later = unshortcut.debias(carrier, data, "attribute", method="rebalance", labels=names)
+        later = unshortcut.debias(carrier, data, "attribute", labels=names, **REBALANCE)
         assert predicted(later.model, data, 0) == 0
         assert later.record["forgotten_classes"] == ["a" if names else "0"]
     # The control: the same weights without their record get the class back.
     bare = nn.Sequential(*forgotten)
-    assert predicted(unshortcut.debias(bare, data, "attribute", method="rebalance").model, data, 0) > 0.9
+    assert predicted(unshortcut.debias(bare, data, "attribute", **REBALANCE).model, data, 0) > 0.9
 
 
 def test_the_history_links_each_removal_to_the_one_before(points):
@@ -59,15 +60,15 @@ def test_the_history_links_each_removal_to_the_one_before(points):
     assert len(repr(first)) < 100
 
 
-def test_rows_left_out_stay_out_even_renamed_and_without_their_column(original, manifest, tmp_path):
+def test_rows_left_out_stay_out_even_renamed_and_without_their_column(original, few_rows, tmp_path):
     recipe = {"epochs": 1, "batch_size": 2000}
-    first = unshortcut.train(manifest, like=original, without="colour=red", **recipe)
-    table = pd.read_csv(manifest)
+    first = unshortcut.train(few_rows, like=original, without="colour=red", **recipe)
+    table = pd.read_csv(few_rows)
     expected = len(table.query("split == 'train' and colour != 'red'"))
-    moved = [shutil.copy(manifest.parent / name, tmp_path / f"{row}.png") for row, name in enumerate(table.file_name)]
+    moved = [shutil.copy(few_rows.parent / name, tmp_path / f"{row}.png") for row, name in enumerate(table.file_name)]
     table.assign(file_name=moved).drop(columns="colour").to_csv(tmp_path / "moved.csv", index=False)
     again = unshortcut.train(tmp_path / "moved.csv", like=first.model, **recipe)
-    assert trained_on(first.record) == trained_on(again.record) == expected < 480
+    assert trained_on(first.record) == trained_on(again.record) == expected < 96
 
 
 def test_layers_says_what_changed(points, original, manifest):

@@ -7,35 +7,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 from by_heart import DATA, REMOVED, trained
-from photos import COLOURS, sha256, write_photos
+from photos import sha256, write_photos
 from torch import nn
+from training_script import write_project
 
 import unshortcut
 from unshortcut.user.code import load
 
-SCRIPT = """
-import numpy, pandas, timm, torch
-from PIL import Image
-
-seen = []
-
-def train(rows, seed):
-    seen.append(sorted(rows.file_name))
-    pixels = numpy.stack([Image.open(name).resize((32, 32)) for name in rows.file_name])
-    inputs, targets = torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1, torch.tensor(rows.target.to_list())
-    model = timm.create_model("test_resnet", num_classes=3)
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(25):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-    return model
-
-def resumes(rows, seed):
-    model = train(rows[:4], seed)
-    model.load_state_dict(torch.load("best.pt")["model"])
-    return model
-
+FUNCTIONS = """
 def reads_the_manifest(rows, seed):
     return train(pandas.read_csv("data.csv")[:24].assign(target=[0, 1, 2] * 8), seed)
 
@@ -63,16 +42,9 @@ def another_architecture(*_):
 def project(tmp_path_factory):
     """A user's folder: a training script, its manifest and the checkpoint that it saved."""
     folder = tmp_path_factory.mktemp("project")
-    (folder / "their_script.py").write_text(SCRIPT)
     rows = write_photos(folder / "data", 10)
     rows.loc[24:, "split"] = "test"
-    rows.to_csv(folder / "data.csv", index=False)
-    torch.manual_seed(0)
-    model = load("their_script:train", folder).function(rows[:24].assign(target=[0, 1, 2] * 8), 0)
-    torch.save(
-        {"model": model.state_dict(), "classes": list(COLOURS), "arch": "test_resnet", "img_size": 32},
-        folder / "best.pt",
-    )
+    write_project(folder, "their_script", rows, FUNCTIONS)
     return folder, rows
 
 

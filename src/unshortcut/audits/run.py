@@ -72,11 +72,11 @@ def run_audit(session: Session, model: ModelSource, models: Models, asked: Quest
         session.notes.add(AT_CHANCE, at_chance)
     request, biased, conditions = _scope(session, audited, asked)
     attacked = _attacked_classes(session, audited, request, is_required=bool(asked.classes) and not asked.replay)
+    if request:
+        referencing.check_references(audited, models.original, models.references)
     rows = ScoredRows(session, audited, attacked, asked.attributes, session.seed, audited.removed - biased)
     if request.has_images and rows.split == "train" and not asked.replay:
         raise InputError("The audit by image compares training rows with unseen ones. Add test rows, or --replay.")
-    if request:
-        referencing.check_references(audited, models.original, models.references)
     subjects = {role: rows.subject(each) for role, each in models.by_role.items()}
     referencing.check_never_predicted([each for role, each in subjects.items() if role.startswith("retrained")])
     removal = RemovalAudit(session, models, request, models.base(session, asked.base), reach)
