@@ -291,12 +291,15 @@ class GroupGoal:
     def _still_followed(self, after: Tensor) -> list[str]:
         """An exact or a named cue whose copies the original failed on, and the result too."""
         usual = 100 * self._before[self._set.is_real].mean().item()
-        gains = {name: self._gain(after, members) for name, members in self._set.required.items()}
-        return [
-            f"The copies for {name} {gain}, so the model still follows it."
-            for name, gain in gains.items()
-            if (cost := usual - 100 * gain.before.mean()) >= MAX_ACCURACY_DROP and gain.points < MIN_RECOVERY * cost
-        ][:1]
+        missed, cues = [], self._set.required
+        together = {" and ".join(cues): torch.stack([*cues.values()]).any(0)} if cues else {}
+        for name, members in (cues | together).items():
+            gain = self._gain(after, members)
+            # One cue among several has few copies, so it gets the benefit of the doubt.
+            points, cost = gain.points if name in together else gain.interval[1], usual - 100 * gain.before.mean()
+            if cost >= MAX_ACCURACY_DROP and points < MIN_RECOVERY * cost:
+                missed.append(f"The copies for {name} {gain}, so the model still follows it.")
+        return missed[:1]
 
     def _victims(self, after: Tensor, old: Tensor, new: Tensor) -> list[str]:
         """A group that clearly fell, to below where the original's worst stood."""
