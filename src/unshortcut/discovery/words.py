@@ -23,8 +23,12 @@ MIN_STANDARD_ERRORS = 3.0
 class Describer:
     def __init__(self, device: torch.device, flag: str) -> None:
         require_extra("transformers", "transformers", flag)
-        from transformers import AutoModel, PreTrainedTokenizerFast
+        from transformers import AutoModel, PreTrainedTokenizerFast, logging
 
+        # Its config makes transformers warn of token ids that it never uses.
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
         try:
             self._model = AutoModel.from_pretrained(DESCRIBER).to(device).eval()
             # The model's own tokenizer class would need sentencepiece, to give the same tokens.
@@ -34,6 +38,8 @@ class Describer:
                 f"{flag} needs the model {DESCRIBER}, and the hub did not serve it ({first_line(error)}). "
                 "Connect to the hub once, or leave the flag out."
             ) from error
+        finally:
+            logging.set_verbosity(verbosity)
 
     @torch.no_grad()
     def texts(self, phrases: Sequence[str]) -> Tensor:

@@ -56,6 +56,16 @@ def balanced(job: Job, train: Images, columns: list[str], *, mixup: bool = False
     return Examples(train, balancing_weights(group_ids(train, columns)), targets, mixup)
 
 
+def restart(job: Job, start: FrozenModel, train: Images, columns: list[str]) -> None:
+    """Take `start`'s weights, under a head that is balanced over these columns' groups."""
+    job.reset()
+    job.model.start_from(start.model)
+    # A random head would send noise through the base's features for the first steps (Kumar et al., 2022).
+    fitted = train.sample_evenly(group_ids(train, columns), FITTED_IMAGES, job.generator)
+    features, groups = start.outputs(fitted).features, group_ids(fitted, columns)
+    job.model.linear_head.assign(*balanced_logistic(features, fitted.labels, groups, job.model.class_count))
+
+
 def fine_tuned(
     job: Job, options: FineTuningOptions, examples: Callable[[Images], Examples], count: int, *, folds: bool = True
 ) -> Outcome:
@@ -70,15 +80,7 @@ def fine_tuned(
     assert lr is not None
     stepper = Stepper(lr, steps, schedule="trapezoid")
 
-    def restart(train: Images, columns: list[str]) -> None:
-        job.reset()
-        model.start_from(start.model)
-        # A random head would send noise through the base's features for the first steps (Kumar et al., 2022).
-        fitted = train.sample_evenly(group_ids(train, columns), FITTED_IMAGES, job.generator)
-        features, groups = start.outputs(fitted).features, group_ids(fitted, columns)
-        model.linear_head.assign(*balanced_logistic(features, fitted.labels, groups, model.class_count))
-
-    restart(job.train, job.attributes)
+    restart(job, start, job.train, job.attributes)
     layers = options.layers or (1.0 if _head_falls_short(job, start) else 0.5)
     # The layers before its cut stay the base's, so its cache serves every fit.
     network = Network(model, layers)
@@ -86,7 +88,7 @@ def fine_tuned(
     mirror = network.cut.block is None and job.train.decoder.gives_pictures and survives_mirroring(job.train)
 
     def fit(train: Images, columns: list[str]) -> Predict:
-        restart(train, columns)
+        restart(job, start, train, columns)
         drawn = examples(train) if columns else balanced(job, train, [])
         _descend(network, drawn, stepper, options.batch_size, mirror, job.generator)
         return network.predict

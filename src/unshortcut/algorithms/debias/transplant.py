@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unshortcut.algorithms.registry import method
+from unshortcut.algorithms.registry import method, offered_by
 from unshortcut.datasets.cues import Shuffler, sent
 from unshortcut.datasets.groups import group_ids
 from unshortcut.datasets.images import Images
+from unshortcut.engine.fine_tuning import restart
 from unshortcut.engine.goals.goal import Outcome
 from unshortcut.engine.job import Job
 from unshortcut.engine.network import Gradient, batch_mean
@@ -33,13 +34,21 @@ class TransplantOptions(StepOptions):
 @method("transplant", "debias", needs=("cue",))
 def transplant(job: Job, options: TransplantOptions) -> Outcome:
     """Deal the cues out anew among the images of every class, and train on those."""
-    network, train = job.network(options.layers), job.train
+    # Concepts are large and cut out roughly. A model learns them better from its base, and beside unedited images.
+    has_concepts, train = any(cue.name == "concept" for cue in job.cues), job.train
+    base = job.frozen_base() if has_concepts and {"head-bias", "every-class"} <= offered_by(job) else None
+    if base:
+        restart(job, base, train, [])
+    network, start = job.network(options.layers), job.model.snapshot()
     shuffler, draws = Shuffler(job.cues, train), torch.zeros(train.total_rows, dtype=torch.long)
     # What the original says of an image rests on its style and its surroundings, whichever they are.
     has_teacher = all(cue.is_exact for cue in job.cues)
 
     def loss(batch: Images) -> Tensor:
-        logits = job.model(shuffler.shuffled(batch, draws[batch.rows]), fast=True).logits
+        inputs = shuffler.shuffled(batch, draws[batch.rows])
+        if has_concepts:
+            inputs = inputs.where(sent(draws[batch.rows] % 3 > 0, inputs).view(-1, 1, 1, 1), batch.inputs())
+        logits = job.model(inputs, fast=True).logits
         fit = F.cross_entropy(logits, batch.targets, reduction="none")
         if not has_teacher:
             return fit
@@ -60,7 +69,7 @@ def transplant(job: Job, options: TransplantOptions) -> Outcome:
     steps = options.steps or min(max(EPOCHS * len(train) // options.batch_size, least), MOST_STEPS)
     tried, search = [], []
     for scale in RATE_SCALES[: options.trials if options.lr is None else 1]:
-        job.model.restore(job.original.model.module.state_dict())
+        job.model.restore(start)
         once = replace(options, steps=steps, trials=1)
         outcome = tune(job, network, descent, once, repairs=True, schedule="cosine", rate_scale=scale)
         tried.append((outcome, job.model.snapshot()))
@@ -69,4 +78,4 @@ def transplant(job: Job, options: TransplantOptions) -> Outcome:
             break
     outcome, weights = max(tried, key=lambda each: each[0].check.rank)
     job.model.restore(weights)
-    return replace(outcome, search=search, details={"cues": [cue.described for cue in job.cues]})
+    return replace(outcome, search=search, details={"cues": [cue.described for cue in job.cues], "rewound": bool(base)})

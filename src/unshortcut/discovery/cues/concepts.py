@@ -1,6 +1,6 @@
 """A concept: a kind of image patch that recurs in DATA, such as rock, sky or a watermark."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -106,6 +106,8 @@ class Concept:
     # Images that have it.
     donors: Images
     scene: Scene
+    # What lay beside the donor's subject is pasted beside this one's, so that a copy still shows its class.
+    spares_subjects: bool = False
 
     words: ClassVar[str] = "show this kind of patch"
     least_effect: ClassVar[float] = MIN_EFFECT
@@ -123,17 +125,24 @@ class Concept:
         return self.patches.areas(batch.images, self.number) >= self.least_area
 
     def add(self, batch: Batch) -> Tensor:
-        donors = self._donors(batch)
-        return batch.pictures.lerp(self.scene.pictures(donors), self.masks(donors, batch.pictures))
+        return batch.pictures.lerp(self.scene.pictures(self._donors(batch)), self._places(batch))
 
     def remove(self, batch: Batch) -> Tensor:
         """An image that lacks the concept loses the places where `add` puts it."""
         lacks = sent(~self.shown_by(batch), batch.pictures).view(-1, 1, 1, 1)
-        masks = self.masks(batch.images, batch.pictures) + lacks * self.masks(self._donors(batch), batch.pictures)
+        masks = self.masks(batch.images, batch.pictures) + lacks * self._places(batch)
         return inpaint(batch.pictures, ~dilate(masks > 0.5, min(size_of(masks)) // 32))
 
     def control(self, batch: Batch) -> Tensor:
-        return batch.pictures.lerp(batch.pictures.roll(1, 0), self.masks(self._donors(batch), batch.pictures))
+        return batch.pictures.lerp(batch.pictures.roll(1, 0), self._places(batch))
+
+    def _places(self, batch: Batch) -> Tensor:
+        donors = self._donors(batch)
+        masks = self.masks(donors, batch.pictures)
+        if not self.spares_subjects:
+            return masks
+        theirs, ours = map(self.scene.subjects.masks, (donors, batch.images))
+        return masks * (1 - (1 - theirs) * ours)
 
     def masks(self, images: Images, like: Tensor) -> Tensor:
         """From 0 to 1, with soft edges, at the size of `like`."""
@@ -146,7 +155,8 @@ class Concept:
 
 def concept_kind(patches: Patches, number: int) -> CueKind:
     def find(sides: Sides) -> Concept | None:
-        return Concept.among(sides.scene, patches, number, sides.ours)
+        concept = Concept.among(sides.scene, patches, number, sides.ours)
+        return concept and replace(concept, spares_subjects=True)
 
     return CueKind("concept", "concept", CONTROL, False, 0, find, is_required=True)
 
