@@ -21,7 +21,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=
 settings.load_profile("seeded")
 
 # xdist hands out whole files in order. With the slowest first, no worker is left alone with one at the end.
-SLOWEST = ("test_docs", "test_studies", "test_verdict", "test_bench", "test_ranks", "test_discover")
+SLOWEST = ("test_docs", "test_studies", "test_verdict", "test_bench", "test_methods", "test_rewind", "test_ranks")
 
 
 def pytest_collection_modifyitems(items):

@@ -20,6 +20,11 @@ def model(request):
     return trained(ARCHITECTURES[request.param], TRAIN, 80)
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return trained(Plain, TRAIN)
+
+
 @torch.no_grad()
 def found_by_the_old_head(original, candidate):
     """The share of the class that comes back when the original's head is put on the new features."""
@@ -51,14 +56,13 @@ def test_the_features_move_and_the_other_classes_stay(model, data):
     assert max(losses) < 10, losses
 
 
-def test_the_early_layers_are_untouched():
-    model = trained(Plain, TRAIN)
-    layers = {name.split(".")[0] for name in changed(model, anchored(model, TRAIN, 0).model)}
+def test_the_early_layers_are_untouched(plain):
+    layers = {name.split(".")[0] for name in changed(plain, anchored(plain, TRAIN, 0).model)}
     assert layers == {"hidden", "out"}
 
 
-def test_a_rate_far_too_small_is_not_passed_off_as_forgetting():
-    result = anchored(trained(Plain, TRAIN), TRAIN, 0, options={"lr": 1e-12})
+def test_a_rate_far_too_small_is_not_passed_off_as_forgetting(plain):
+    result = anchored(plain, TRAIN, 0, options={"lr": 1e-12})
     assert "still there" in result.record["missed"][0]
 
 
@@ -70,13 +74,11 @@ def test_the_first_class_stays_forgotten_after_the_second(original, manifest, tm
     assert {group["label"] for group in groups if group["accuracy"]} == {"pullover", "t-shirt"}
 
 
-def test_the_images_read_do_not_grow_with_the_retain_set():
-    model = trained(Plain, TRAIN)
-
+def test_the_images_read_do_not_grow_with_the_retain_set(plain):
     def images_run(per_class):
         sizes = []
-        with model.conv1.register_forward_hook(lambda _, args, output: sizes.append(len(output))):
-            anchored(model, ALL | {"train": patterns(per_class, 0)}, 0)
+        with plain.conv1.register_forward_hook(lambda _, args, output: sizes.append(len(output))):
+            anchored(plain, ALL | {"train": patterns(per_class, 0)}, 0)
         return sum(sizes)
 
     assert images_run(2000) <= 1.05 * images_run(500)
@@ -93,7 +95,7 @@ def test_with_many_unseen_classes_it_spares_them_and_says_what_it_kept():
     assert accuracy(result.model, test, others) >= accuracy(model, test, others) - 3
 
 
-def test_a_model_without_a_linear_head_falls_back():
-    model = torch.nn.Sequential(trained(Plain, TRAIN), torch.nn.Softplus())
+def test_a_model_without_a_linear_head_falls_back(plain):
+    model = torch.nn.Sequential(plain, torch.nn.Softplus())
     result = anchored(model, TRAIN, 0)
     assert (result.record["method"], result.goal_met) == ("delete", True)

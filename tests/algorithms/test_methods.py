@@ -163,8 +163,8 @@ def test_each_ablation_of_cupid_gives_other_weights(plain):
     assert not changed(models[1], forget(plain, "neggrad", lr=1e-3, steps=3).model)
 
 
-def test_batch_norm_moves_its_statistics_only_in_train_mode():
-    model = trained(resnet, TRAIN)
+def test_batch_norm_moves_its_statistics_only_in_train_mode(with_batchnorm):
+    model = with_batchnorm
     frozen, moving = (forget(model, "neggrad", lr=0, steps=2, batch_norm=mode).model for mode in ("frozen", "train"))
     assert not changed(model, frozen)
     assert {name.rpartition(".")[2] for name in changed(model, moving)} >= {"running_mean", "running_var"}

@@ -115,9 +115,9 @@ def test_an_audit_of_debiasing_has_drops_and_co_bum(original, retrained, manifes
     assert before["accuracy_gap"] == pytest.approx(by_colour.max() - by_colour.min(), abs=0.01)
 
 
-def test_an_empty_group_is_undefined(original, manifest, tmp_path):
-    rows = pd.read_csv(manifest).query("not (label == 'coat' and colour == 'red')")
-    rows.assign(file_name=[manifest.parent / name for name in rows.file_name]).to_csv(
+def test_an_empty_group_is_undefined(original, few_rows, tmp_path):
+    rows = pd.read_csv(few_rows).query("not (label == 'coat' and colour == 'red')")
+    rows.assign(file_name=[few_rows.parent / name for name in rows.file_name]).to_csv(
         tmp_path / "data.csv", index=False
     )
     groups = unshortcut.audit(original, tmp_path / "data.csv", attributes="colour")["models"]["model"]["groups"]

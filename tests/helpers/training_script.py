@@ -18,7 +18,7 @@ def train(rows, seed):
     targets = torch.tensor(rows.target.to_list(), device="{device}")
     model = timm.create_model("test_resnet", num_classes=3).to("{device}")
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(25):
+    for _ in range(12):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()

@@ -33,10 +33,10 @@ def keys(content):
     return {path[:length] for path in paths for length in range(1, len(path) + 1)}
 
 
-def test_todays_audit_and_record_have_every_key_of_the_stored_ones(original, retrained, manifest):
+def test_todays_audit_and_record_have_every_key_of_the_stored_ones(original, retrained, few_rows):
     models = {"original": original, "retrained": retrained}
-    result = unshortcut.forget(original, manifest, "coat", method="mask-logit")
-    audit = unshortcut.audit(result.model, manifest, "coat", attributes="colour", **models)
+    result = unshortcut.forget(original, few_rows, "coat", method="mask-logit")
+    audit = unshortcut.audit(result.model, few_rows, "coat", attributes="colour", **models)
     assert keys(json.loads((STORED / "1/audit.json").read_bytes())) - keys(audit) == set()
     assert json.loads((STORED / "1/unshortcut.json").read_bytes()).keys() <= {
         *result.record,

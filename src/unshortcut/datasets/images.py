@@ -101,7 +101,7 @@ class Images:
         return self.edit(inputs, self.rows) if self.edit else inputs
 
     def in_split(self, split: str) -> Self:
-        return self[(self.table["split"] == split).to_numpy()]
+        return self[(self.decoder.listing.table["split"] == split).to_numpy()[self.rows.numpy()]]
 
     def of_classes(self, classes: Sequence[int]) -> Self:
         return self[self.has(*classes)]

@@ -27,6 +27,7 @@ from unshortcut.engine.steps import Diverged, Stepper
 from unshortcut.errors import InputError
 from unshortcut.models.batch_norm import adopting_statistics, batch_statistics
 from unshortcut.models.classifier import Classifier
+from unshortcut.models.hardware import seed_torch
 from unshortcut.models.stored import weights_hash
 from unshortcut.numerics.linear_models import logistic
 from unshortcut.progress import track
@@ -202,7 +203,7 @@ class Learner:
                         network.activations(ranks.share(batch))
                 continue
             # For dropout.
-            torch.manual_seed(generator.initial_seed())
+            seed_torch(generator.initial_seed(), model.device)
             before = model.snapshot()
             seen.clear()
             gradients = (gradient(batch_mean(batch, loss_of), parameters) for batch in batches)
@@ -249,7 +250,7 @@ class Learner:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from torch's global generator as every rank and every replay does, whatever was drawn before."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        torch.manual_seed(seed)
+        seed_torch(seed, device)
         yield
 
 

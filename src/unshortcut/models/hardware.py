@@ -48,8 +48,13 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
         stack.enter_context(exact_flags(device))
         if device.type == "mps":
             stack.enter_context(WithoutFloat64(device.type))
-        torch.manual_seed(seed)
+        seed_torch(seed, device)
         yield
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` also queues a call, with a stack trace, for each kind of accelerator that is not in use."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
 
 
 class WithoutFloat64(TorchFunctionMode):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 import pandas as pd
@@ -102,13 +103,16 @@ def _doubts(bound: BoundModel, made: Made) -> Iterator[Caveat]:
 
 
 def library_versions() -> dict[str, str]:
-    versions = {"unshortcut": unshortcut.__version__}
-    for package in ("torch", "timm", "transformers", "peft", "pillow"):
-        try:
-            versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
-    return versions
+    found = {package: _version(package) for package in ("torch", "timm", "transformers", "peft", "pillow")}
+    return {"unshortcut": unshortcut.__version__} | {package: each for package, each in found.items() if each}
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 def environment(device: torch.device) -> dict[str, str | int]:
