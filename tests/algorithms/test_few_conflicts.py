@@ -17,7 +17,7 @@ from unshortcut.datasets.cues import Cue, PixelScale
 from unshortcut.engine.goals.groups import Gain, GroupGoal, lags, p_value
 from unshortcut.engine.selection import cross_validate
 from unshortcut.numerics.clusters import k_means
-from unshortcut.pipeline import debiasing
+from unshortcut.pipeline import bias
 
 
 def tied(count, every, seed):
@@ -185,7 +185,7 @@ def test_clusters_serve_as_groups_where_nothing_is_confirmed_and_only_if_the_mod
         torch.manual_seed(0)
         return nn.Sequential(nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 2))
 
-    monkeypatch.setattr(debiasing, "find_shortcuts", lambda *_: [])
+    monkeypatch.setattr(bias, "find_shortcuts", lambda *_: [])
     splits = {"train": textured(400, 12, 0), "val": textured(120, 12, 1)}
     data, test = {name: TensorDataset(*each.tensors[:2]) for name, each in splits.items()}, textured(400, 2, 2)
     biased, fair = trained(flat, splits["train"], 10), trained(flat, textured(400, 2, 3), 100)

@@ -23,7 +23,7 @@ from unshortcut.datasets.sources import read_listing
 from unshortcut.discovery import suspicions, words
 from unshortcut.discovery.cues.registry import CUE_KINDS
 from unshortcut.engine.goals.groups import GroupGoal
-from unshortcut.pipeline import debiasing
+from unshortcut.pipeline import bias
 
 LABELS = ["plain", "<b>'s $(x)"]
 SETTINGS = {"labels": LABELS, "size": SIDE, "preprocess": {"crop_pct": 1.0, "mean": 0.5, "std": 0.25}}
@@ -229,7 +229,7 @@ class Greens:
 
 @pytest.fixture
 def greens(monkeypatch):
-    for module in (words, debiasing):
+    for module in (words, bias):
         monkeypatch.setattr(module, "Describer", Greens)
     monkeypatch.setattr(suspicions, "ROUND_IMAGES", 24)
 

@@ -11,7 +11,8 @@ from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.options import build_options
 from unshortcut.pipeline.bases import BaseFinder
-from unshortcut.pipeline.debiasing import Bias, debiased, rows_for
+from unshortcut.pipeline.bias import Bias
+from unshortcut.pipeline.debiasing import debiased, rows_for
 from unshortcut.pipeline.finish import finish
 from unshortcut.pipeline.requests import removal_of
 from unshortcut.pipeline.unlabelled import list_unlabelled, teacher_for

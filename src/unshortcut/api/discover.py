@@ -30,7 +30,7 @@ from unshortcut.models.hardware import repeatable
 from unshortcut.models.loading import ModelSource, PathLike
 from unshortcut.models.teacher import NO_TEACHER, load_teacher
 from unshortcut.pipeline.bases import BaseFinder
-from unshortcut.pipeline.debiasing import own_edits
+from unshortcut.pipeline.bias import own_edits
 from unshortcut.pipeline.inputs import usable_images
 from unshortcut.pipeline.provenance import library_versions
 from unshortcut.preprocessing import Preprocessing
