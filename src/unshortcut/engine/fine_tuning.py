@@ -49,11 +49,13 @@ class Examples(NamedTuple):
     targets: Tensor
     # Whether each drawn image is blended with another, and its target with that one's (Zhang et al., 2018).
     mixup: bool = False
+    # Added to each image's logits in the loss.
+    offsets: Tensor | None = None
 
 
-def balanced(job: Job, train: Images, columns: list[str], *, mixup: bool = False) -> Examples:
+def balanced(job: Job, train: Images, columns: list[str]) -> Examples:
     targets = F.one_hot(train.labels, job.model.class_count).float()
-    return Examples(train, balancing_weights(group_ids(train, columns)), targets, mixup)
+    return Examples(train, balancing_weights(group_ids(train, columns)), targets)
 
 
 def restart(job: Job, start: FrozenModel, train: Images, columns: list[str]) -> None:
@@ -114,6 +116,7 @@ def _descend(
     network: Network, examples: Examples, stepper: Stepper, size: int, mirror: bool, generator: torch.Generator
 ) -> None:
     images, size = examples.images, max(size, 2 * ranks.count())
+    offsets = torch.zeros_like(examples.targets) if examples.offsets is None else examples.offsets
     norms = [each for each in network.cut.later_modules() if isinstance(each, _BatchNorm)]
     with torch.no_grad(), adopting_statistics(norms):
         for chunk in images.sample(4 * CHUNK_SIZE if norms else 0, generator).chunks(CHUNK_SIZE):
@@ -129,16 +132,17 @@ def _descend(
         def loss(slots: Images) -> Tensor:
             first, second = drawn[:, slots.rows]
             inputs, targets = network.activations(images[first]), examples.targets[first]
-            shape = (-1, *[1] * (inputs.ndim - 1))
+            offset, shape = offsets[first], (-1, *[1] * (inputs.ndim - 1))
             if examples.mixup:
                 share = blends[slots.rows] / 2
                 inputs = inputs.lerp(network.activations(images[second]), share.to(inputs).view(shape))
                 targets = targets.lerp(examples.targets[second], share[:, None])
+                offset = offset.lerp(offsets[second], share[:, None])
             if mirror:
                 inputs = inputs.flip(-1).where((flips[slots.rows] < 0.5).to(inputs.device).view(shape), inputs)
             with ranks.SharedBatchStatistics() if ranks.count() > 1 else nullcontext():
                 logits = network.cut.after(inputs, fast=True).logits
-            return F.cross_entropy(logits, targets.to(logits), reduction="none")
+            return F.cross_entropy(logits + offset.to(logits), targets.to(logits), reduction="none")
 
         # An image may be drawn twice, so the ranks share out the places in the batch.
         return network.gradient(batch_mean(replace(images, rows=torch.arange(size)), loss))
