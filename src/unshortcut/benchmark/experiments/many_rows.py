@@ -34,6 +34,7 @@ def compare(rows: int, arch: str, device: str, measure: Measure) -> dict[str, di
             "rows": 10 * rows,
             "seconds": cost["seconds"],
             "share": cost["seconds"] / many[TRAINING]["seconds"],
+            "share_cpu": cost["cpu_seconds"] / many[TRAINING]["cpu_seconds"],
             "mib": cost["mib"],
             "tenfold": cost["seconds"] / few[step]["seconds"],
             "tenfold_cpu": cost["cpu_seconds"] / few[step]["cpu_seconds"],

@@ -14,8 +14,9 @@ from unshortcut.pipeline.recipes import TINY_RECIPE
 
 # ResNet-18's and DINOv2's, whose patches are 14 px.
 SIZES = {"small": (64, 112), "full": (224, 224)}
-# The small profile's images for each class.
+# The small profile's images for each class. Datasets with many classes get fewer.
 PER_CLASS = {"train": 250, "val": 50, "test": 150}
+FEWER_PER_CLASS = {"cifar10": {"train": 40, "val": 0, "test": 40}, "cub": {"train": 8, "val": 0, "test": 8}}
 TABLES = {
     "accuracy": (
         "Built for removal",
@@ -27,7 +28,8 @@ TABLES = {
 @study("removable", datasets=("cifar10", "bar", "cub", "celeba", EMBEDDED), tables=TABLES, profiles=tuple(SIZES))
 def removable(run: Run) -> Iterator[Line]:
     """Every other train row is core."""
-    table = read_listing(run.first_rows(PER_CLASS) if run.profile == "small" else run.manifest).table
+    per_class = FEWER_PER_CLASS.get(run.dataset, PER_CLASS)
+    table = read_listing(run.first_rows(per_class) if run.profile == "small" else run.manifest).table
     is_core = table.groupby(["label", "split"]).cumcount() % 2 == 0
     rows = run.rows("removable", table[["file_name", "label", "split"]].assign(owner=np.where(is_core, "us", "them")))
     size, dino_size = SIZES[run.profile]

@@ -39,6 +39,7 @@ _LOADING = {
 _STEP = {"speed": _SPEED_UP["speed"], "speed_cpu": Column("By CPU time", "higher", 2)}
 _ROWS = {"rows": Column("Rows", "higher", 0), "seconds": Column("Seconds", "lower"), "mib": _COST["mib"]}
 _ROWS |= {"share": Column("Share of training's time", "lower", 3)}
+_ROWS |= {"share_cpu": Column("Share of its CPU time", "lower", 3)}
 _ROWS |= {"tenfold": Column("Time, against a tenth of the rows", "lower", 2)}
 _ROWS |= {"tenfold_cpu": Column("By CPU time", "lower", 2)}
 _ROWS |= {"tenfold_process": Column("By CPU time, with start-up", "lower", 2)}
