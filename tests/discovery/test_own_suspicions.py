@@ -218,7 +218,7 @@ class Greens:
         Greens.read = 0
 
     def texts(self, phrases):
-        return torch.tensor([[1.0, 0] if "green" in phrase else [0, 1.0] for phrase in phrases])
+        return 50 * torch.tensor([[1.0, 0] if "green" in phrase else [0, 1.0] for phrase in phrases])
 
     def images(self, scene, images):
         Greens.read += len(images)

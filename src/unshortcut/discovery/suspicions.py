@@ -110,7 +110,7 @@ class Suspicion:
                 f"“{descriptions[counts.argmax()]}” best. Describe what each kind of image shows in plain words, "
                 "or add a column to DATA."
             )
-        usual = F.one_hot(_usual(read.labels, scores.argmax(1), scene.model.class_count), len(descriptions)).bool()
+        usual = F.one_hot(_tally(read.labels, scores, scene.model.class_count).argmax(1), len(descriptions)).bool()
         if scene.model.example.is_cuda:
             read, scores = read + (rest := images - read), torch.cat([scores, ask(rest)]) if len(rest) else scores
         for _ in range(ROUNDS - 1):
@@ -119,10 +119,15 @@ class Suspicion:
                 leads = guess[is_usual] - guess.masked_fill(is_usual, -torch.inf).amax(1)
                 chosen = rest[leads.argsort()[:ROUND_IMAGES]]
                 read, scores = read + chosen, torch.cat([scores, ask(chosen)])
-        values = np.full(images.total_rows, UNREAD, dtype=object)
+        logits = torch.zeros(images.total_rows, len(descriptions))
+        logits[read.rows] = scores
         if len(rest := images - read):
-            values[rest.rows.numpy()] = np.array(descriptions, object)[_spread(scene, read, scores, rest).argmax(1)]
-        values[read.rows.numpy()] = np.array(descriptions, object)[scores.argmax(1).numpy()]
+            logits[rest.rows] = _spread(scene, read, scores, rest).float()
+        # Where a value is rare in a class, most images that only just have it are mistakes. So Bayes' rule applies.
+        tally = _tally(known.labels, logits[known.rows], scene.model.class_count) + 1
+        logits[known.rows] += tally.log()[known.labels]
+        values = np.full(images.total_rows, UNREAD, dtype=object)
+        values[images.rows.numpy()] = np.array(descriptions, object)[logits[images.rows].argmax(1).numpy()]
         return cls(descriptions, values, read)
 
     @property
@@ -159,9 +164,9 @@ def _has_value(images: Images, values: np.ndarray, value: object) -> Tensor:
     return torch.tensor(values[images.rows.numpy()] == value, dtype=torch.bool)
 
 
-def _usual(labels: Tensor, values: Tensor, class_count: int) -> Tensor:
-    """Each class's most common value."""
-    return (F.one_hot(labels, class_count).T @ F.one_hot(values)).argmax(1)
+def _tally(labels: Tensor, scores: Tensor, class_count: int) -> Tensor:
+    """How often each class has each value."""
+    return F.one_hot(labels, class_count).T.float() @ F.one_hot(scores.argmax(1), scores.shape[1]).float()
 
 
 def _spread(scene: Scene, read: Images, scores: Tensor, rest: Images) -> Tensor:

@@ -43,10 +43,11 @@ class Describer:
 
     @torch.no_grad()
     def texts(self, phrases: Sequence[str]) -> Tensor:
+        """Embeddings whose products with those of `images` are logits."""
         length = self._model.config.text_config.max_position_embeddings
         tokens = self._tokenizer(list(phrases), padding="max_length", max_length=length, truncation=True)
         ids = torch.tensor(tokens["input_ids"]).to(self._model.device)
-        return F.normalize(self._model.text_model(ids).pooler_output).cpu()
+        return (self._model.logit_scale.exp() * F.normalize(self._model.text_model(ids).pooler_output)).cpu()
 
     @torch.no_grad()
     def images(self, scene: Scene, images: Images) -> Tensor:
