@@ -200,3 +200,25 @@ def test_clusters_serve_as_groups_where_nothing_is_confirmed_and_only_if_the_mod
     )
     assert on_conflicts(biased, test) < 20 and on_conflicts(mended.model, test) > 55
     assert kept.record["attributes"] == [] and not changed(fair, kept.model)
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_an_edit_that_misleads_one_class_of_many_is_not_averaged_away(is_mended):
+    """The real conflicting images gain either way. Two edits share a name, and only the first does harm."""
+    labels, values = torch.arange(500) % 25, (torch.arange(500) < 50).long()
+    images = as_images(TensorDataset(torch.rand(500, 1, 8, 8), labels, values), 25)
+    changes = [SimpleNamespace(add=lambda batch, v=value: batch.pictures * 0 + v, remove=None) for value in (0, 1)]
+    cues = [Cue({}, "edit", "<lambda>", each, PixelScale.of(images), True, True, True) for each in changes]
+
+    def answering(is_biased, follows):
+        def predict(scored):
+            is_wrong = (values[scored.rows] > 0) & is_biased
+            if scored.edit:
+                is_wrong = (scored.labels == 0) & (scored.inputs().mean((1, 2, 3)) < 0.1) & follows
+            return F.one_hot((scored.labels + is_wrong) % 25, 25).float()
+
+        return predict
+
+    for columns in (["attribute"], []):
+        goal = GroupGoal(answering(bool(columns), True), images, images, columns, cues, torch.Generator(), Notes())
+        assert goal.check(answering(False, not is_mended)).met == is_mended

@@ -274,6 +274,9 @@ def _tested_on_real(scene: Scene, marked: Images, finding: dict[str, Any], model
     shown = _marks_of(marked, finding["column"], test, words["value"]) if finding["column"] in marked.table else None
     if shown is None or not len(test):
         return Tested(finding, "Its column lacks the test rows. Run discover with --all-rows.")
+    sides = (test.labels == label, test.labels != label)
+    if (rare := sum(min(int((side & shown).sum()), int((side & ~shown).sum())) for side in sides)) < MIN_TESTED:
+        return Tested(finding, f"Only {rare} test images break the pattern, and {MIN_TESTED} are needed.")
     tested, plain = Tested(finding, count=len(test)), scene.pictures(test)
     for role, bound in models.items():
         real = _real(bound, logits_of(bound, plain), test, shown, finding["label"])

@@ -279,7 +279,8 @@ class GroupGoal:
             seen = f"The worst class ({worst}) {weakest}, and all images {others}"
         if not len(copies.before):
             return "none", None, [f"{seen}: no clear gain."]
-        if not copies.is_clear(SEARCHED_SIGNIFICANCE):
+        # A cue that misleads one class of many costs few points in all.
+        if not copies.is_clear(SEARCHED_SIGNIFICANCE, least=0 if self._set.required else MIN_GAIN):
             return "none", None, [f"{seen}. Edited copies {copies}: no clear gain."]
         # Could the real mistakes have been mended at the copies' rate, with one image allowed for luck?
         mended, mistakes = (real.after - real.before).sum().item(), (1 - real.before).sum().item()
@@ -289,17 +290,25 @@ class GroupGoal:
         return "edited", copies, []
 
     def _still_followed(self, after: Tensor) -> list[str]:
-        """An exact or a named cue whose copies the original failed on, and the result too."""
-        usual = 100 * self._before[self._set.is_real].mean().item()
-        missed, cues = [], self._set.required
-        together = {" and ".join(cues): torch.stack([*cues.values()]).any(0)} if cues else {}
-        for name, members in (cues | together).items():
-            gain = self._gain(after, members)
-            # One cue among several has few copies, so it gets the benefit of the doubt.
-            points, cost = gain.points if name in together else gain.interval[1], usual - 100 * gain.before.mean()
+        """Exact or named cues whose copies the original failed on, and the result too."""
+        cues, labels, is_real = self._set.required, self._set.labels, self._set.is_real
+        if not cues:
+            return []
+        # All copies together, then each cue and each class. Those have few, and get the benefit of the doubt.
+        together = torch.stack([members for _, members in cues]).any(0)
+        parts = [(" and ".join(name for name, _ in cues), together, is_real)]
+        parts += [(name, members, is_real) for name, members in cues]
+        parts += [
+            (f"{name}, in one class,", members & (labels == label), is_real & (labels == label))
+            for name, members in cues
+            for label in labels[members & (self._before == 0)].unique()
+        ]
+        for name, members, unedited in parts:
+            gain, usual = self._gain(after, members), min(self._before[each].mean() for each in (is_real, unedited))
+            points, cost = gain.points if members is together else gain.interval[1], 100 * (usual - gain.before.mean())
             if cost >= MAX_ACCURACY_DROP and points < MIN_RECOVERY * cost:
-                missed.append(f"The copies for {name} {gain}, so the model still follows it.")
-        return missed[:1]
+                return [f"The copies for {name} {gain}, so the model still follows it."]
+        return []
 
     def _victims(self, after: Tensor, old: Tensor, new: Tensor) -> list[str]:
         """A group that clearly fell, to below where the original's worst stood."""

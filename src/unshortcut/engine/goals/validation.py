@@ -53,11 +53,12 @@ class ValidationSet:
         self.labels = torch.cat([part.labels for part in parts])
         self.is_real = torch.arange(len(self.labels)) < len(real)
         # Which are the copies of each cue that is exact, or that the user named.
-        self.required = {
-            str(cue): torch.cat([torch.full((len(images),), owner is cue) for owner, images in [(None, real), *copies]])
-            for cue, _ in copies
+        owners = [(None, real), *copies]
+        self.required = [
+            (str(cue), torch.cat([torch.full((len(images),), owner is cue) for owner, images in owners]))
+            for cue in dict.fromkeys(cue for cue, _ in copies)
             if cue.is_exact or cue.is_required
-        }
+        ]
         rows = torch.cat([part.rows for part in parts])
         self.units = pair_ids(replace(real, rows=rows))
         self.in_val = self.is_real & torch.isin(rows, val.rows)
@@ -129,5 +130,6 @@ def _copies(
             (cue.change.add, real[~is_common & ~carries]),
             (cue.change.remove, real[is_common & carries]),
         ):
-            if len(sources):
-                yield cue, cue.scale.copies(change, sources.sample_evenly(sources.labels, count, generator))
+            # No image carries an edit, so its copies are all of one sort.
+            if len(drawn := sources.sample_evenly(sources.labels, count * (1 if cue.conditions else 2), generator)):
+                yield cue, cue.scale.copies(change, drawn)
