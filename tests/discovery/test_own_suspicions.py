@@ -24,6 +24,7 @@ from unshortcut.discovery import suspicions, words
 from unshortcut.discovery.cues.registry import CUE_KINDS
 from unshortcut.engine.goals.groups import GroupGoal
 from unshortcut.pipeline import bias
+from unshortcut.report.cure import Cure
 
 LABELS = ["plain", "<b>'s $(x)"]
 SETTINGS = {"labels": LABELS, "size": SIDE, "preprocess": {"crop_pct": 1.0, "mean": 0.5, "std": 0.25}}
@@ -116,7 +117,9 @@ def test_a_concept_is_removed_and_audited_when_named_and_only_then(world, tmp_pa
     ]
     (shutil.copytree(world.folder / "found", tmp_path / "found") / "concepts.npz").write_bytes(b"PK")
     with pytest.raises(InputError, match=r"concepts\.npz.*discover` again"):
-        unshortcut.debias(world.biased, tmp_path / "found/manifest.csv", column, **SETTINGS)
+        unshortcut.debias(world.biased, shutil.copy(world.manifest, tmp_path / "found/mine.csv"), column, **SETTINGS)
+    with pytest.raises(InputError, match="only the folder that `discover` wrote"):
+        unshortcut.debias(world.biased, table, column, **SETTINGS)
 
 
 def test_a_teachers_features_define_the_concepts(world):
@@ -243,6 +246,13 @@ def test_words_become_a_model_labelled_column_from_a_part_of_the_images(world, g
     assert written[:320].eq("a green blot").eq(world.table["blot"][:320]).mean() > 0.98 and Greens.read == 120
     assert finding["status"] == "confirmed" and set(written[320:]) == {"unread"}
     assert "“no blot”: 160 images, model-labelled" in (tmp_path / "o/report.html").read_text()
+    # Test rows change no finding, and those that share the tie cannot clear the model.
+    table = world.table[(world.table["split"] != "test") | (world.table["blot"] == (world.table["label"] != "plain"))]
+    more = {"suspect": "a green blot | no blot", "all_rows": True, "out": tmp_path / "all"}
+    filled = unshortcut.discover(world.biased, table := table.drop(columns="blot"), **more, **SETTINGS)
+    assert [each["evidence"] for each in filled["findings"]] == [each["evidence"] for each in found["findings"]]
+    audited = unshortcut.audit(world.biased, table, shortcuts=tmp_path / "all", **SETTINGS)
+    assert any("Only 0 test images break the pattern" in each for each in audited["reliance_unclear"])
     record = unshortcut.debias(world.biased, world.data, suspect="green|not", method="reweight", **SETTINGS).record
     assert record["attributes"] == ["suspect"] and record["suspect"]["values"] == {"green": 160, "not": 160}
 
@@ -266,3 +276,9 @@ def test_framing_is_confirmed_only_for_a_model_that_follows_it():
 
     assert statuses(lambda inputs: inputs.mean((1, 2, 3)) - 0.445) == {"confirmed"}
     assert statuses(lambda inputs: inputs.mean((1, 2, 3)) - 2) == {"suspected"}
+
+
+def test_the_python_call_names_every_edit():
+    edits = {"m:blot": blot, "m:<lambda>": lambda image: image, "m:<lambda> (3)": lambda image: image, "m:f": "m:f"}
+    call = Cure(object(), "d.csv", {}, True, edits)(["a", *edits])
+    assert call == "unshortcut.debias(model, 'd.csv', ['a'], edits=[blot, edits[1], edits[2], 'm:f'])"

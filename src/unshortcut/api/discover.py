@@ -101,8 +101,10 @@ def discover(
         maps, own = _concept_maps(scene, teacher, session), own_edits(scene, codes)
         # A generator of its own, so that all_rows changes no finding.
         sampler, sampling = torch.Generator().manual_seed(session.seed), Notes()
-        read = bound.images - bound.removed if all_rows else rows_to_fill(images, sampler, sampling)
-        suspicion = Suspicion.of(scene, descriptions, describer, read) if descriptions and describer else None
+        sample = rows_to_fill(images, sampler, sampling)
+        read, suspicion = bound.images - bound.removed if all_rows else sample, None
+        if descriptions and describer:
+            suspicion = Suspicion.of(scene, descriptions, describer, sample, read - sample)
         findings = [*_search(scene, session), *(try_edit(scene, each) for each in own)]
         name_columns(findings, whole.columns)
         if describer and describe:
@@ -114,7 +116,7 @@ def discover(
         if suspicion:
             findings.append(suspicion.finding(scene, column := free_name(SUSPECT_COLUMN, table.columns)))
             table[column] = suspicion.values
-        if len(table.columns) > len(whole.columns):
+        if len(table.columns) > len(whole.columns) and not all_rows:
             session.notes.extend(sampling.caveats)
         table = _with_columns(whole, table, session)
         findings.sort(key=lambda finding: finding.rank, reverse=True)
@@ -123,18 +125,27 @@ def discover(
     manifest = Path(out, MANIFEST_FILE) if out is not None and not session.data.listing.fetch_item else None
     # The manifest that is written has our own columns.
     flags |= TableOptions().flags if manifest else {"--masks": masks}
-    flags |= {} if manifest or not descriptions else {"--suspect": "|".join(descriptions)}
-    is_python = not all(isinstance(each, str) for each in as_sequence(edits))
-    cure = Cure(model, manifest or data, flags, bool(manifest), [each.name for each in codes], is_python)
+    given = {code.name: each for code, each in zip(codes, as_sequence(edits), strict=True)}
+    cure = Cure(model, manifest or data, flags, bool(manifest), given)
     confirmed = [each for each in findings if each.is_confirmed]
+
+    def command(chosen: list[Finding]) -> str:
+        """Without a manifest, `debias` either searches or takes the user's suspicions. The search comes first."""
+        if manifest:
+            return cure([each.column for each in chosen])
+        if any(each.kind not in ("edit", "suspicion") for each in chosen):
+            return cure([])
+        suspected = "|".join(descriptions or ()) if any(each.kind == "suspicion" for each in chosen) else None
+        return replace(cure, flags=flags | {"--suspect": suspected})([each.column for each in chosen])
+
     result: dict[str, Any] = {
         "format_version": records.FORMAT_VERSION,
         "findings": [
-            each.described | {"command": cure([each.column]) if each.is_confirmed or each.kind == "suspicion" else None}
+            each.described | {"command": command([each]) if each.is_confirmed or each.kind == "suspicion" else None}
             for each in findings
         ],
         "concepts": [each.described | {"command": cure([each.column]) if manifest else None} for each in concepts],
-        "command": cure([each.column for each in confirmed]) if confirmed else None,
+        "command": command(confirmed) if confirmed else None,
         "images": {"train": len(scene.train), "val": len(scene.val)},
         **described(session.notes.caveats),
         "seed": session.seed,

@@ -61,11 +61,7 @@ def try_edits(scene: Scene, models: Mapping[str, BoundModel], own: Sequence[User
     """`scene` is that of the first model, with the test rows as its `val`. The user's edits come first."""
     images = scene.val.sample_evenly(scene.val.labels, EDITED_IMAGES, scene.generator)
     classes = _Classes(models, images)
-    edits: dict[str, Edit] = {}
-    for code in own:
-        # Two lambdas have one name.
-        name = code.name if code.name not in edits else f"{code.name} ({len(edits) + 1})"
-        edits[name] = partial(code.picture_from, generator=scene.generator)
+    edits = {code.name: partial(code.picture_from, generator=scene.generator) for code in own}
     tried = []
     if edits:
         seen = _Seen(scene, models, images, edits, is_own=True)

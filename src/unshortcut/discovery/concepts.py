@@ -79,7 +79,7 @@ def find_concepts(scene: Scene, maps: Maps, findings: list[Finding]) -> list[Tes
     table["turn"] = table.groupby("output")["pull"].rank(method="first", ascending=False)
     chosen = [candidates[place] for place in table[table["turn"] <= LISTED_A_CLASS].nlargest(LISTED, "pull").index]
     for each in track(chosen, "Testing concepts"):
-        others = each.others[-FIRST_IMAGES + MIN_IMAGES :]
+        others = each.others[: min(FIRST_IMAGES - MIN_IMAGES, len(each.others) - MIN_IMAGES)]
         versions = edited_versions(each.concept, scene.batch(others), None)
         logits = {name: scene.run(scene.model, versions[name]).logits for name in ("with_cue", "with_control")}
         each.swap = Swap(logits | {"untouched": scene.logits(others)}, each.outputs)
@@ -99,7 +99,7 @@ def _candidate(scene: Scene, patches: Patches, number: int, pool: Images, target
     is_ours = torch.isin(pool.labels, outputs)
     others = targets[~torch.isin(targets.labels, outputs)]
     others = others[patches.areas(others, number) < concept.least_area]
-    if is_ours.all() or len(others) < MIN_IMAGES:
+    if is_ours.all() or len(others) < 2 * MIN_IMAGES:
         return None
     in_class, elsewhere = (100 * shown[side].mean().item() for side in (is_ours, ~is_ours))
     return Tested(concept, outputs.tolist(), (in_class, elsewhere), others)
@@ -107,7 +107,7 @@ def _candidate(scene: Scene, patches: Patches, number: int, pool: Images, target
 
 def _pull(scene: Scene, tested: Tested) -> float:
     """How much probability moves to the concept's classes when it is pasted on a few images."""
-    images = tested.others[:MIN_IMAGES]
+    images = tested.others[-MIN_IMAGES:]
     pasted = scene.run(scene.model, tested.concept.add(scene.batch(images))).logits
     return (pasted.softmax(1) - scene.logits(images).softmax(1))[:, tested.outputs].sum(1).mean().item()
 

@@ -52,9 +52,9 @@ class Found:
 
     @classmethod
     def behind(cls, data: object) -> Self | None:
-        """The discovery whose manifest DATA is, if it is one."""
+        """The discovery in whose folder DATA lies, if any. It may be a corrected copy of the manifest."""
         path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
-        folder = path and (path.parent if path.name == MANIFEST_FILE else path)
+        folder = path and (path.parent if path.suffix == ".csv" else path)
         return (
             cls.read(folder)
             if folder and (folder / DISCOVERY_FILE).is_file() and (folder / MANIFEST_FILE).is_file()

@@ -86,12 +86,18 @@ class Suspicion:
 
     descriptions: list[str]
     values: np.ndarray
-    # The images that the image-text model read itself. The others' values are estimated from those.
-    read: Images
+    known: Images
+    # How many of those the image-text model read itself. The others' values are estimated.
+    read: int
 
     @classmethod
-    def of(cls, scene: Scene, descriptions: list[str], describer: Describer, images: Images) -> "Suspicion":
-        """The rare values within each class matter most, so each round reads the images most likely to have one."""
+    def of(
+        cls, scene: Scene, descriptions: list[str], describer: Describer, known: Images, more: Images
+    ) -> "Suspicion":
+        """It learns from `known`, and only labels `more`.
+
+        The rare values within each class matter most, so each round reads the images most likely to have one.
+        """
         if scene.scale is None:
             raise InputError("--suspect needs pictures, and DATA's inputs are none. Leave it out.")
         texts = describer.texts([f"this is a photo of {each.lower()}." for each in descriptions])
@@ -100,7 +106,6 @@ class Suspicion:
             chunks = track(chosen.chunks(CHUNK_SIZE // 4), "Reading with the image-text model")
             return torch.cat([describer.images(scene, each) for each in chunks]) @ texts.T
 
-        known = images - images.in_split("test")
         read = known.sample_evenly(known.labels, ROUND_IMAGES, scene.generator)
         scores = ask(read)
         counts = scores.argmax(1).bincount(minlength=len(descriptions))
@@ -111,8 +116,9 @@ class Suspicion:
                 "or add a column to DATA."
             )
         usual = F.one_hot(_tally(read.labels, scores, scene.model.class_count).argmax(1), len(descriptions)).bool()
-        if scene.model.example.is_cuda:
-            read, scores = read + (rest := images - read), torch.cat([scores, ask(rest)]) if len(rest) else scores
+        images = known + more
+        if scene.model.example.is_cuda and len(rest := images - read):
+            read, scores = read + rest, torch.cat([scores, ask(rest)])
         for _ in range(ROUNDS - 1):
             if len(rest := known - read):
                 guess, is_usual = _spread(scene, read, scores, rest), usual[rest.labels]
@@ -128,18 +134,16 @@ class Suspicion:
         logits[known.rows] += tally.log()[known.labels]
         values = np.full(images.total_rows, UNREAD, dtype=object)
         values[images.rows.numpy()] = np.array(descriptions, object)[logits[images.rows].argmax(1).numpy()]
-        return cls(descriptions, values, read)
+        return cls(descriptions, values, known, len(read - more))
 
     @property
     def described(self) -> dict[str, object]:
-        counts = {each: int((self.values == each).sum()) for each in self.descriptions}
-        return {"values": counts, "read": len(self.read), "model_labelled_by": DESCRIBER}
+        counts = {each: int(_has_value(self.known, self.values, each).sum()) for each in self.descriptions}
+        return {"values": counts, "read": self.read, "model_labelled_by": DESCRIBER}
 
     def finding(self, scene: Scene, column: str) -> Finding:
         """For the class and the value that are most closely tied. Only real images can confirm it."""
-        train, known = (
-            each[self.values[each.rows.numpy()] != UNREAD] for each in (scene.train, scene.train + scene.val)
-        )
+        known, train = self.known, self.known.in_split("train")
         table = pd.DataFrame({"label": train.labels.numpy(), column: self.values[train.rows.numpy()]})
         group = most_telling_group(table, [column])
         output, value = int(group["label"]), group[column]

@@ -1,13 +1,14 @@
 """What `debias` is to remove: the columns, cues and rows that the user named, or that a search finds."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from unshortcut.caveats import Notes, caveat
-from unshortcut.datasets.cues import PRESENT, UNREAD, Cue
+from unshortcut.datasets.cues import ABSENT, PRESENT, UNREAD, Cue
 from unshortcut.datasets.groups import most_telling_group
 from unshortcut.datasets.images import Images
-from unshortcut.datasets.listing import RESERVED_COLUMNS
+from unshortcut.datasets.listing import CONCEPT_COLUMN, RESERVED_COLUMNS
 from unshortcut.datasets.masks import subject_columns
 from unshortcut.discovery.columns import column_of, filled, free_name, name_columns, rows_to_fill
 from unshortcut.discovery.cues.edits import Lens, OwnEdit
@@ -67,14 +68,22 @@ class Bias:
         words = None if suspect is None else (descriptions_of(suspect), Describer(session.device, "--suspect"))
         is_own = bool(edits or words)
         columns = _columns(session, named, conditions, found) if named or conditions or not is_own else []
-        stored = found.named(columns) if found else []
+        stored, listed = (found.named(columns), [each["column"] for each in found.concepts]) if found else ([], [])
+        for column in columns:
+            is_ours = {*session.data.listing.table[column]} <= {PRESENT, ABSENT, UNREAD}
+            if re.fullmatch(rf"{CONCEPT_COLUMN}[\d_]+", column) and is_ours and column not in listed:
+                raise InputError(
+                    f"{column} is a concept, and only the folder that `discover` wrote says where it lies in each "
+                    "image. Give as DATA a CSV in that folder, such as its manifest.csv."
+                )
         return cls(columns, conditions, bool(named or conditions or stored or is_own), stored, found, edits, words)
 
 
 def settled(scene: Scene, bias: Bias, session: Session) -> tuple[Bias, Scene]:
     """The bias with its cues and its rows' filter, and the train and val rows whose columns are filled in."""
     images, notes = scene.train + scene.val, session.notes
-    own_columns = [column for column in bias.columns if column not in [each["column"] for each in bias.findings]]
+    with_cues = [each["column"] for each in bias.findings if each["kind"] != "suspicion"]
+    own_columns = [column for column in bias.columns if column not in with_cues]
     stored = zip(bias.findings, bias.found.kinds(bias.findings, scene, images) if bias.found else [], strict=True)
     cues = [cue for finding, kinds in stored for cue in _learned(scene, finding, kinds)]
     bias = replace(bias, cues=cues + [each.cue for each in own_edits(scene, bias.edits)])
@@ -127,7 +136,7 @@ def _learned(scene: Scene, finding: Json, kinds: list[CueKind]) -> list[Cue]:
 def _suspected(scene: Scene, bias: Bias, words: list[str], reader: Describer, notes: Notes) -> tuple[Images, Bias]:
     """Add the column for the words of --suspect. Returns the rows for which it is filled in."""
     read = rows_to_fill(scene.train + scene.val, scene.generator, notes)
-    suspicion, listing = Suspicion.of(scene, words, reader, read), read.decoder.listing
+    suspicion, listing = Suspicion.of(scene, words, reader, read, read[:0]), read.decoder.listing
     column = free_name(SUSPECT_COLUMN, listing.table.columns)
     read.decoder.listing = replace(listing, table=listing.table.assign(**{column: suspicion.values}))
     described = suspicion.finding(scene, column).description

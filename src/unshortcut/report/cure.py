@@ -20,9 +20,8 @@ class Cure:
     flags: Mapping[str, Any]
     # Without a manifest to name columns in, `debias` finds the confirmed cues again by itself.
     has_columns: bool
-    # The names of the user's edits, and whether any was given as a function.
-    edits: Sequence[str]
-    has_functions: bool
+    # The user's edits as they were given, by name.
+    edits: Mapping[str, object]
 
     def __call__(self, names: Sequence[str]) -> str:
         """`names` are those of columns and edits."""
@@ -34,23 +33,27 @@ class Cure:
         columns = [name for name in names if name not in edits and self.has_columns]
         flags = {flag: value for flag, value in self.flags.items() if value is not None}
         inputs = self.model, self.data, *flags.values()
-        if not self.has_functions and all(isinstance(each, str | int | os.PathLike) for each in inputs):
+        if all(isinstance(each, str | int | os.PathLike) for each in (*inputs, *map(self.edits.get, edits))):
             out = next(name for n in count(1) if not Path(name := "debiased" + f"-{n}" * (n > 1)).exists())
             start = shell_command("debias", inputs[:2], {})
             return [
                 (None, start),
                 *((name, f" --attribute {shlex.quote(name)}") for name in columns),
-                *((name, f" --edit {shlex.quote(name)}") for name in edits),
+                *((name, f" --edit {shlex.quote(str(self.edits[name]))}") for name in edits),
                 (None, shell_command("debias", inputs[:2], flags | {"--out": out}).removeprefix(start)),
             ]
         keywords = {flag.removeprefix("--").replace("-", "_"): value for flag, value in flags.items()}
-        functions = [name.rpartition(":")[2] if self.has_functions else repr(name) for name in edits]
+        functions = [_spelled(self._variable(name), self.edits[name]) for name in edits]
         return [
             (None, f"unshortcut.debias({_spelled('model', self.model)}, {_spelled('data', self.data)}"),
             *_listed("", columns, [*map(repr, columns)]),
             *_listed("edits=", edits, functions),
             (None, "".join(f", {key}={_spelled(key, value)}" for key, value in keywords.items()) + ")"),
         ]
+
+    def _variable(self, edit: str) -> str:
+        name = getattr(self.edits[edit], "__name__", "")
+        return name if name.isidentifier() else f"edits[{[*self.edits].index(edit)}]"
 
 
 def _listed(keyword: str, names: list[str], texts: list[str]) -> list[tuple[str | None, str]]:

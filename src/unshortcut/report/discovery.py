@@ -63,7 +63,7 @@ def render(
     ]
     concepts = [each | {"pictures": pictures} for each, pictures in zip(discovery["concepts"], lit, strict=True)]
     names = [*(each["name"] for each in findings if not each["weak"]), *(each["column"] for each in concepts)]
-    pieces = cure.pieces(names)
+    pieces = cure.pieces(names) if cure.has_columns else []
     return template("discovery.html").render(
         discovery=discovery,
         findings=findings,

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
@@ -109,7 +109,13 @@ def as_sequence(edits: Code | Sequence[Code] | None) -> Sequence[Code]:
 
 
 def load_edits(edits: Code | Sequence[Code] | None) -> list[UserCode]:
-    return [load(each) for each in as_sequence(edits)]
+    """Two lambdas have one name, so a repeated name gets a number."""
+    codes = [load(each) for each in as_sequence(edits)]
+    names = [each.name for each in codes]
+    return [
+        replace(each, name=f"{each.name} ({place + 1})") if each.name in names[:place] else each
+        for place, each in enumerate(codes)
+    ]
 
 
 @contextmanager
