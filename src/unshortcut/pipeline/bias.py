@@ -164,8 +164,9 @@ def _searched(scene: Scene, bias: Bias, session: Session) -> tuple[Images, Bias]
         described.append(finding.described)
         session.notes.add(FOUND, f"Found {finding.column}: {finding.description}")
     bias = replace(bias, columns=bias.columns + [each.column for each in added], findings=described, cues=cues)
-    # An exact cue says which images have it. And only images that the model never saw can show where it lags.
-    is_open = not (cues and all(cue.is_exact for cue in cues)) and len(scene.val) > 0
+    # An exact cue says which images have it, unless taking it off did nothing: the green of a forest is no tint. And
+    # only images that the model never saw can show where it lags.
+    is_open = not (cues and all(cue.is_exact and cue.is_two_way for cue in cues)) and len(scene.val) > 0
     suspected = [each for each in findings if is_open and not (each.is_confirmed or each.is_weak or each.is_column)]
     suspected, sampling = suspected[:MAX_FINDINGS], Notes()
     read = rows_to_fill(images, scene.generator, sampling)

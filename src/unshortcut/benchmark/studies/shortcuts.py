@@ -123,7 +123,9 @@ def _real(run: Run, case: Case) -> Iterator[Line]:
     """One original for all seeds, which are those of `debias`. Where there are spare images, it runs with them too."""
     column, data = COLUMNS[run.dataset], run.rows(case.name, case.rows)
     test = case.test.sample(frac=1, random_state=0).groupby(["label", column]).head(2 * SIZES[run.profile]["test"])
-    recipe: dict[str, Any] = PLAIN | {"epochs": EPOCHS[run.dataset], "size": SMALL_SIDE * (1 if _most_rows(run) else 2)}
+    # At the small size, a bird of Waterbirds is too few pixels for any model.
+    is_small = _most_rows(run) and run.dataset != "waterbirds"
+    recipe: dict[str, Any] = PLAIN | {"epochs": EPOCHS[run.dataset], "size": SMALL_SIDE * (1 if is_small else 2)}
     biased = run.model(case.name, lambda out: train(data, out=out, device=run.device, **recipe))
     named = [column] if column in case.rows else None
 
