@@ -69,7 +69,7 @@ def grouped(pairs):
 def test_a_tie_for_the_usual_value_goes_to_the_one_rarer_elsewhere():
     images = grouped([(0, 0), (0, 1), (1, 0), (1, 0), (2, 0), (2, 0)])
     assert usual_values(images, ["attribute"]) == {0: "1", 1: "0", 2: "0"}
-    assert most_telling_group(images, ["attribute"]) == {"label": "#0", "attribute": "1"}
+    assert most_telling_group(images.table, ["attribute"]) == {"label": "#0", "attribute": "1"}
 
 
 def test_a_lone_image_is_not_held_out():
