@@ -12,9 +12,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import unshortcut
-from unshortcut.auditing.edits import Answers, ties
+from unshortcut.auditing.edits import ties
 from unshortcut.audits import subjects
 from unshortcut.audits.edits import held_to_original
+from unshortcut.discovery.experiment import Answers
 
 SETTINGS = {"labels": list("abc"), "size": SIDE, "preprocess": {"crop_pct": 1.0, "mean": 0, "std": 1}}
 GATE = {"require": "reliance<=10", "access": "outputs"}

@@ -1,7 +1,6 @@
 """Edits that leave the class as it is and that no method trains on, and how far they move a model's answers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from unshortcut.datasets.groups import balancing_weights
 from unshortcut.datasets.images import Images
 from unshortcut.discovery.cues.edits import Lens
-from unshortcut.discovery.experiment import is_clear
+from unshortcut.discovery.experiment import Answers
 from unshortcut.discovery.probes import Probe
 from unshortcut.engine.network import CHUNK_SIZE
 from unshortcut.numerics.linear_models import logistic
@@ -67,52 +66,6 @@ def versions(
                 for role, lens in lenses.items():
                     pixels.setdefault((name, role), []).append(lens.pixels(edited))
         yield {key: torch.stack(each) / 255 for key, each in pixels.items()}
-
-
-@dataclass(frozen=True)
-class Answers:
-    """One model's classes for the same images, before and after an edit. Figures are in points, one for each class."""
-
-    labels: Tensor
-    before: Tensor
-    after: Tensor
-    class_count: int
-
-    def false_alarms(self, answers: Tensor) -> Tensor:
-        """Of the images of other classes, how many get this one."""
-        others = len(self.labels) - self.labels.bincount(minlength=self.class_count)
-        return 100 * answers[answers != self.labels].bincount(minlength=self.class_count) / others.clamp(min=1)
-
-    @property
-    def drive(self) -> Tensor:
-        """The rise in false alarms. Answers that change at random cancel out."""
-        return self.false_alarms(self.after) - self.false_alarms(self.before)
-
-    @property
-    def loss(self) -> Tensor:
-        """The fall in each class's accuracy, or 0 where luck could explain it."""
-        changes = (self.before == self.labels).float() - (self.after == self.labels).float()
-        by_class = (changes[self.labels == each] for each in range(self.class_count))
-        return torch.tensor([100 * each.mean().item() if is_clear(each) else 0.0 for each in by_class])
-
-    def informedness(self, answers: Tensor) -> float:
-        """Recall less false alarms, averaged over the classes that have images: 0 for any blind guess."""
-        sizes = self.labels.bincount(minlength=self.class_count)
-        recall = 100 * answers[answers == self.labels].bincount(minlength=self.class_count) / sizes
-        return (recall - self.false_alarms(answers))[sizes > 0].mean().item()
-
-    @property
-    def changed(self) -> float:
-        return 100 * (self.after != self.before).float().mean().item()
-
-    @property
-    def mostly_to(self) -> int | None:
-        turned = self.after[self.after != self.before]
-        return int(turned.mode().values) if len(turned) else None
-
-    @property
-    def accuracy(self) -> float:
-        return 100 * (self.after == self.labels).float().mean().item()
 
 
 class SoundModel:

@@ -13,7 +13,6 @@ from unshortcut.auditing.edits import (
     FAIR_CONTEXT,
     HIDDEN,
     UNEDITED,
-    Answers,
     Edit,
     SoundModel,
     versions,
@@ -21,6 +20,7 @@ from unshortcut.auditing.edits import (
 from unshortcut.datasets.cues import PixelScale
 from unshortcut.datasets.images import Images
 from unshortcut.discovery.cues.edits import Lens
+from unshortcut.discovery.experiment import Answers
 from unshortcut.discovery.pixels import resized, size_of
 from unshortcut.discovery.scene import Scene
 from unshortcut.engine.network import CHUNK_SIZE

@@ -95,6 +95,11 @@ class Images:
         """What identifies each input in a cache."""
         return [(self.edit, row) for row in self.rows.tolist()]
 
+    @property
+    def keys_across_data(self) -> list[tuple[object, ...]]:
+        """For a cache that serves several DATAs, as an audit's does."""
+        return [(self.decoder, *key) for key in self.keys]
+
     def inputs(self) -> Tensor:
         """The decoded, normalised batch on the model's device. Call it on batches, not on whole splits."""
         inputs = self.decoder(self.rows)

@@ -41,9 +41,7 @@ class Tested:
     needs_column = True
 
     def detect(self, images: Images) -> Tensor:
-        if self.mark:
-            return self.mark.detect(images)
-        return self.concept.patches.areas(images, self.concept.number) >= self.concept.least_area
+        return self.mark.detect(images) if self.mark else self.concept.is_in(images)
 
     @property
     def described(self) -> dict[str, Any]:
@@ -98,7 +96,7 @@ def _candidate(scene: Scene, patches: Patches, number: int, pool: Images, target
     outputs = outputs[shares >= shares[0] / 2]
     is_ours = torch.isin(pool.labels, outputs)
     others = targets[~torch.isin(targets.labels, outputs)]
-    others = others[patches.areas(others, number) < concept.least_area]
+    others = others[~concept.is_in(others)]
     if is_ours.all() or len(others) < 2 * MIN_IMAGES:
         return None
     in_class, elsewhere = (100 * shown[side].mean().item() for side in (is_ours, ~is_ours))

@@ -97,6 +97,52 @@ class Swap:
         return logits[:, self.outputs].logsumexp(1) - rest.logsumexp(1)
 
 
+@dataclass(frozen=True)
+class Answers:
+    """One model's classes for the same images, before and after an edit. Figures are in points, one for each class."""
+
+    labels: Tensor
+    before: Tensor
+    after: Tensor
+    class_count: int
+
+    def false_alarms(self, answers: Tensor) -> Tensor:
+        """Of the images of other classes, how many get this one."""
+        others = len(self.labels) - self.labels.bincount(minlength=self.class_count)
+        return 100 * answers[answers != self.labels].bincount(minlength=self.class_count) / others.clamp(min=1)
+
+    @property
+    def drive(self) -> Tensor:
+        """The rise in false alarms. Answers that change at random cancel out."""
+        return self.false_alarms(self.after) - self.false_alarms(self.before)
+
+    @property
+    def loss(self) -> Tensor:
+        """The fall in each class's accuracy, or 0 where luck could explain it."""
+        changes = (self.before == self.labels).float() - (self.after == self.labels).float()
+        by_class = (changes[self.labels == each] for each in range(self.class_count))
+        return torch.tensor([100 * each.mean().item() if is_clear(each) else 0.0 for each in by_class])
+
+    def informedness(self, answers: Tensor) -> float:
+        """Recall less false alarms, averaged over the classes that have images: 0 for any blind guess."""
+        sizes = self.labels.bincount(minlength=self.class_count)
+        recall = 100 * answers[answers == self.labels].bincount(minlength=self.class_count) / sizes
+        return (recall - self.false_alarms(answers))[sizes > 0].mean().item()
+
+    @property
+    def changed(self) -> float:
+        return 100 * (self.after != self.before).float().mean().item()
+
+    @property
+    def mostly_to(self) -> int | None:
+        turned = self.after[self.after != self.before]
+        return int(turned.mode().values) if len(turned) else None
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * (self.after == self.labels).float().mean().item()
+
+
 class RealImages(NamedTuple):
     """A model's answers on unedited images, and whether each has the cue."""
 

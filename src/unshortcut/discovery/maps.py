@@ -53,6 +53,6 @@ class Maps:
             self._shapes = [each.shape[1:] for each in maps]
             return torch.cat([each.flatten(1) for each in maps], 1).bfloat16()
 
-        joined = self._cache.fetch([(images.decoder, *key) for key in images.keys], compute).float()
+        joined = self._cache.fetch(images.keys_across_data, compute).float()
         parts = joined.split([shape.numel() for shape in self._shapes], 1)
         return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]

@@ -86,7 +86,7 @@ class Scene:
                 chunks = track(images[missing].chunks(128), "Looking")
                 return torch.cat([shown_by(self.batch(each)).cpu() for each in chunks])
 
-            keys = [(images.decoder, *key) for key in images.keys]
+            keys = images.keys_across_data
             return cache.fetch(keys, compute) if keys else torch.zeros(0, dtype=torch.bool)
 
         return detect

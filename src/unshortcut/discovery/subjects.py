@@ -55,7 +55,7 @@ class Subjects:
         def compute(missing: list[int]) -> Tensor:
             return torch.cat([self._around(each) for each in images[missing].chunks(CHUNK_SIZE)])
 
-        return self._surroundings.fetch([(images.decoder, *key) for key in images.keys], compute)
+        return self._surroundings.fetch(images.keys_across_data, compute)
 
     def _around(self, images: Images) -> Tensor:
         maps, masks = self._maps(images), self.masks(images)

@@ -1,7 +1,7 @@
 """What the user suspects: an edit of their own, or words that sort the images."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from unshortcut.datasets.cues import UNREAD
 from unshortcut.datasets.groups import balancing_weights, most_telling_group
 from unshortcut.datasets.images import Images
 from unshortcut.discovery.cues.edits import OwnEdit
-from unshortcut.discovery.experiment import MIN_REAL_GAP, TESTED_IMAGES, Swap, compare_real, held_out, is_clear
+from unshortcut.discovery.experiment import MIN_REAL_GAP, TESTED_IMAGES, Answers, Swap, compare_real, held_out
 from unshortcut.discovery.findings import SHOWN_IMAGES, Exhibit, Finding
 from unshortcut.discovery.probes import Probe
 from unshortcut.discovery.scene import Scene
@@ -46,10 +46,10 @@ def try_edit(scene: Scene, edit: OwnEdit) -> Finding:
     swap = Swap({key: logits[is_other] for key, logits in versions.items()}, [output])
     effect, is_confirmed = (swap.effect, swap.is_clear) if is_other.any() else (0.0, False)
     # As in the audit, an edit that takes a cue away shows as a fall in one class, whose answers may scatter.
-    lost = (was == images.labels).float() - (now == images.labels).float()
-    for changes in filter(is_clear, (lost[images.labels == each] for each in images.present)):
-        effect, is_confirmed = max(effect, 100 * changes.mean().item()), True
-    changed, accuracies = 100 * (was != now).float().mean().item(), [_accuracy(each, images) for each in (was, now)]
+    answers = Answers(images.labels, was, now, before.shape[1])
+    if loss := answers.loss.max().item():
+        effect, is_confirmed = max(effect, loss), True
+    changed, accuracies = answers.changed, [replace(answers, after=each).accuracy for each in (was, now)]
     description = (
         f"{edit.name} changes {changed:.0f}% of the answers on {len(images)} images, and takes accuracy from "
         f"{accuracies[0]:.0f}% to {accuracies[1]:.0f}%."
@@ -64,10 +64,6 @@ def try_edit(scene: Scene, edit: OwnEdit) -> Finding:
         Exhibit(*each) for each in zip(titles, shown, (was[:SHOWN_IMAGES], now[:SHOWN_IMAGES]), strict=True)
     ]
     return finding
-
-
-def _accuracy(answers: Tensor, images: Images) -> float:
-    return 100 * (answers == images.labels).float().mean().item()
 
 
 def descriptions_of(suspect: str | Sequence[str]) -> list[str]:

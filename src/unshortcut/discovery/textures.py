@@ -26,7 +26,7 @@ class Textures:
         def compute(missing: list[int]) -> Tensor:
             return torch.cat([self._of(each.inputs()) for each in track(images[missing].chunks(CHUNK_SIZE), "Looking")])
 
-        return self._cache.fetch([(images.decoder, *key) for key in images.keys], compute)
+        return self._cache.fetch(images.keys_across_data, compute)
 
     def _of(self, inputs: Tensor) -> Tensor:
         split = bands(self._scale.pictures(inputs))

@@ -59,7 +59,7 @@ class Patches:
     def stored(cls, maps: Maps, images: Images, grids: Tensor) -> Self:
         """These images keep the grids that a discovery gave them, and teach the rest, whatever `maps` reads."""
         patches = cls(maps, images.sample(2 * COMPARED_IMAGES, torch.Generator().manual_seed(0)))
-        patches._cache.fetch(_keys(images), lambda places: grids[places])
+        patches._cache.fetch(images.keys_across_data, lambda places: grids[places])
         return patches
 
     def __call__(self, images: Images) -> Tensor:
@@ -69,7 +69,7 @@ class Patches:
             scores = (resized((self._features(each) @ centres.T).movedim(3, 1), GRID) for each in chunks)
             return numbers[torch.cat([each.movedim(1, 3).argmax(3).cpu() for each in scores])]
 
-        return self._cache.fetch(_keys(images), nearest)
+        return self._cache.fetch(images.keys_across_data, nearest)
 
     def areas(self, images: Images, number: int) -> Tensor:
         """The share of each picture that has this concept."""
@@ -121,8 +121,11 @@ class Concept:
         least = (areas.square().sum() / areas.sum()).item() / 3
         return cls(patches, number, least, images[areas >= least], scene)
 
+    def is_in(self, images: Images) -> Tensor:
+        return self.patches.areas(images, self.number) >= self.least_area
+
     def shown_by(self, batch: Batch) -> Tensor:
-        return self.patches.areas(batch.images, self.number) >= self.least_area
+        return self.is_in(batch.images)
 
     def add(self, batch: Batch) -> Tensor:
         return batch.pictures.lerp(self.scene.pictures(self._donors(batch)), self._places(batch))
@@ -163,7 +166,3 @@ def concept_kind(patches: Patches, number: int) -> CueKind:
 
 def _means(points: Tensor, clusters: Tensor) -> Tensor:
     return F.normalize(F.one_hot(clusters).T.to(points) @ points)
-
-
-def _keys(images: Images) -> list[tuple[object, ...]]:
-    return [(images.decoder, *key) for key in images.keys]

@@ -1,8 +1,8 @@
 """Framing: one class is photographed or cropped closer than the others."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,8 @@ from unshortcut.discovery.separation import best_split
 
 # The shares of each side that a zoom keeps.
 ZOOMS = torch.linspace(0.7, 0.85, 7)
+# Weak, so that a finished run frees its model and its caches.
+_PROBES = WeakKeyDictionary[Scene, Probe]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +55,11 @@ def find_framing(sides: Sides) -> Framing | None:
 
 
 def _closeness(scene: Scene, images: Images) -> Tensor:
-    return _probe(scene)(_layout(scene, images), images.rows)[:, 0]
+    if scene not in _PROBES:
+        _PROBES[scene] = _probe(scene)
+    return _PROBES[scene](_layout(scene, images), images.rows)[:, 0]
 
 
-@lru_cache(maxsize=1)
 def _probe(scene: Scene) -> Probe:
     """It learns to tell each image from its zoomed copy, so it knows nothing of the classes."""
     assert scene.scale
