@@ -12,7 +12,7 @@ from torch import Tensor
 from unshortcut.auditing.exhibits import Exhibits
 from unshortcut.audits.edits import SHOWN_IMAGES, Edited, Row, held_to_original, logits_of, try_edits
 from unshortcut.audits.result import Audit
-from unshortcut.datasets.cues import ABSENT, PRESENT, UNREAD, PixelScale
+from unshortcut.datasets.cues import ABSENT, PRESENT, PixelScale
 from unshortcut.datasets.decoder import Decoder
 from unshortcut.datasets.images import Images
 from unshortcut.datasets.masks import MASK, subject_columns, with_masks
@@ -271,7 +271,8 @@ def _tested_on_real(scene: Scene, marked: Images, finding: dict[str, Any], model
     label = next(iter(models.values())).classes.index(finding["label"])
     test = real_sample(scene.val, label, scene.generator)
     words = finding["evidence"]["words"]
-    shown = _marks_of(marked, finding["column"], test, words["value"]) if finding["column"] in marked.table else None
+    values = [words["value"], *words["values"]]
+    shown = _marks_of(marked, finding["column"], test, values) if finding["column"] in marked.table else None
     if shown is None or not len(test):
         return Tested(finding, "Its column lacks the test rows. Run discover with --all-rows.")
     sides = (test.labels == label, test.labels != label)
@@ -284,11 +285,11 @@ def _tested_on_real(scene: Scene, marked: Images, finding: dict[str, Any], model
     return tested
 
 
-def _marks_of(marked: Images, column: str, test: Images, value: str = PRESENT) -> Tensor | None:
-    """What the manifest says of these images, if it was filled in for them all."""
+def _marks_of(marked: Images, column: str, test: Images, values: Sequence[str] = (PRESENT, ABSENT)) -> Tensor | None:
+    """Whether the manifest gives each image the first of `values`, if it gives them all one of those."""
     cells = dict(zip(map(os.path.realpath, marked.table["file_name"]), marked.table[column], strict=True))
     said = [cells.get(os.path.realpath(name)) for name in test.table["file_name"]]
-    return None if {*said} & {None, "", UNREAD} else torch.tensor([each == value for each in said])
+    return torch.tensor([each == values[0] for each in said]) if set(said) <= set(values) else None
 
 
 def _names(bound: BoundModel, logits: Tensor) -> list[str]:
