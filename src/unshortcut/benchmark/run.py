@@ -91,7 +91,6 @@ def bench(
     with destination, pool as running:
         folder = _prepare(study, sources, destination, data_seed)
         held = {title: each for title, each in study.datasets.items() if folder.load_data(each.name)}
-        inputs = {title: study.inputs(each, folder) for title, each in held.items()}
         runs = {
             title: Run(
                 dataset=each.name,
@@ -101,8 +100,7 @@ def bench(
                 profile=profile or "",
                 device=chosen,
                 folder=folder,
-                inputs=inputs[title][0],
-                model_inputs=inputs[title][1],
+                inputs=study.inputs(each, folder),
                 is_selected=each.name in sources,
             )
             for title, each in held.items()

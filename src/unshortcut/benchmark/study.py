@@ -48,6 +48,13 @@ class Progress(NamedTuple):
     cells: list[dict[str, Any]]
 
 
+class Inputs(NamedTuple):
+    """Digests of the code, the rows and a dataset's settings. Its trained models may depend on less of the code."""
+
+    cells: str
+    models: str
+
+
 @dataclass(frozen=True)
 class Run:
     """One dataset of a study. Its cells and models outlive a killed run, and are reused while `inputs` stays."""
@@ -60,10 +67,7 @@ class Run:
     profile: str
     device: str
     folder: Folder
-    # A digest of the code, the rows and the dataset's settings.
-    inputs: str
-    # The same for its models, which may depend on less of the code.
-    model_inputs: str
+    inputs: Inputs
     # False for a dataset that only an earlier run into this folder asked for. Nothing new is measured on it.
     is_selected: bool = True
 
@@ -95,7 +99,7 @@ class Run:
         )
 
     def model_folder(self, name: str) -> Path:
-        return self.folder.model(self.dataset, name, self.model_inputs)
+        return self.folder.model(self.dataset, name, self.inputs.models)
 
     def model(self, name: str, make: Callable[[Path], object]) -> Path:
         """The folder called `name`, which `make(out)` writes unless it is there."""
@@ -106,13 +110,13 @@ class Run:
 
     def load(self, place: Sequence[str], settings: Any = None) -> dict[str, Any] | None:
         """The cell at `place`, if it was stored with these inputs and `settings`."""
-        return self.folder.load(place, digests.digest(self.inputs, settings))
+        return self.folder.load(place, digests.digest(self.inputs.cells, settings))
 
     def store(
         self, place: Sequence[str], content: dict[str, Any], settings: Any = None, maps: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         """Returns the cell as read back from JSON, so that a resumed run gives the same figures."""
-        self.folder.store(place, digests.digest(self.inputs, settings), content, maps)
+        self.folder.store(place, digests.digest(self.inputs.cells, settings), content, maps)
         return self.load(place, settings) or {}
 
     def kept(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -150,13 +154,12 @@ class Study:
             raise unknown(f"profile of the study {self.name}", name, self.profiles)
         return name or next(iter(self.profiles), None)
 
-    def inputs(self, dataset: Dataset, folder: Folder) -> tuple[str, str]:
-        """Digests of what decides the dataset's cells, and its trained models."""
+    def inputs(self, dataset: Dataset, folder: Folder) -> Inputs:
         files = [digests.of_input(each) for each in (dataset.model, dataset.base)]
         hints = {key: digests.of_input(value) for key, value in dataset.hints.items()}
         given = folder.load_data(dataset.name), dataset.attributes, dataset.train, files, hints
         cells = digests.digest(digests.of_package(methods=not self.is_grid), *given)
-        return cells, digests.digest(digests.of_training(), *given) if self.is_grid else cells
+        return Inputs(cells, digests.digest(digests.of_training(), *given) if self.is_grid else cells)
 
 
 Program = Callable[[Run], Iterator[Line]]

@@ -1,5 +1,6 @@
 """A suite, once its file has been read and checked."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -92,3 +93,8 @@ class Suite:
 
     def is_swept(self, row: str) -> bool:
         return row != ORIGINAL and self.variants[row].swept
+
+
+def main_rows(tables: Iterable[Mapping[str, list[str]]], dataset: str) -> list[str]:
+    """From each table's `rows`. A dataset's first table holds its methods, and later ones hold variants of them."""
+    return next((rows[dataset] for rows in tables if dataset in rows), [])

@@ -27,8 +27,8 @@ from unshortcut.audits.references import base_of
 from unshortcut.audits.subjects import ScoredRows
 from unshortcut.benchmark.experiments import paper_measures, rates
 from unshortcut.benchmark.experiments.cells import Cell
-from unshortcut.benchmark.study import Run
-from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite
+from unshortcut.benchmark.study import Inputs, Run
+from unshortcut.benchmark.suite import ORIGINAL, Dataset, Suite, main_rows
 from unshortcut.datasets.filters import parse_filter
 from unshortcut.datasets.readers.csv_table import clean_name
 from unshortcut.datasets.sources import read_listing
@@ -58,9 +58,9 @@ class Experiment:
 
     @property
     def traces_ascent(self) -> bool:
-        """Figure 1b follows the NegGrad of the dataset's first table, which holds its methods."""
+        """Figure 1b follows one NegGrad, and none of its variants."""
         suite, cell = self.suite, self.cell
-        rows = next(table.rows[cell.dataset] for table in suite.tables if cell.dataset in table.rows)
+        rows = main_rows((table.rows for table in suite.tables), cell.dataset)
         first = next((row for row in rows if row != ORIGINAL and suite.variants[row].method == "neggrad"), None)
         return "shortcut" in suite.figures and cell.row == first
 
@@ -196,7 +196,7 @@ def _studies(experiment: Experiment, session: Session, subject: Subject) -> dict
 
 
 @lru_cache(maxsize=4)
-def _session(manifest: Path, inputs: str, shared: str) -> Session:
+def _session(manifest: Path, inputs: Inputs, shared: str) -> Session:
     """Audits of one dataset share its decoded images. Methods do not, since decoding is part of their time."""
     return Session(manifest, json.loads(shared), reads_test=True)
 

@@ -16,7 +16,7 @@ from unshortcut.benchmark.experiments.cells import Cell
 from unshortcut.benchmark.folder import Folder, file_name, write_whole
 from unshortcut.benchmark.output import paper_plots
 from unshortcut.benchmark.output.text import by_dataset, one_line
-from unshortcut.benchmark.suite import ORIGINAL, RETRAIN, SWEEP
+from unshortcut.benchmark.suite import ORIGINAL, RETRAIN, SWEEP, main_rows
 
 _STYLE: dict[Any, Any] = {
     # A dollar sign in a user's name is not mathematics.
@@ -65,8 +65,7 @@ def _plots(results: dict[str, Any], run: Folder) -> Iterator[tuple[str, Figure |
         yield f"table-{file_name(table['name'])}", _bars(table)
     for dataset in results["data"]:
         cells = [cell for cell in results["cells"] if cell["dataset"] == dataset and cell["status"] == "done"]
-        # The first table holds a dataset's methods. Later ones hold variants of them.
-        rows: list[str] = next((table["rows"][dataset] for table in suite["tables"] if dataset in table["rows"]), [])
+        rows = main_rows((table["rows"] for table in suite["tables"]), dataset)
         rows, name = list(dict.fromkeys([ORIGINAL, RETRAIN, *rows])), file_name(dataset)
         if "shortcut" in suite["figures"]:
             yield f"shortcut-{name}", paper_plots.shortcut(dataset, cells, rows)
