@@ -71,6 +71,15 @@ def test_a_profile_extends_one_above_it(tmp_path):
         read_suite(file, "short", None)
 
 
+def test_false_in_a_profile_drops_a_table_and_sets_a_switch(tmp_path):
+    file = tmp_path / "suite.toml"
+    profiles = "[profiles.both]\n[profiles.one]\ntables.b = false\ntrain.augment = false\n"
+    file.write_text(f"train.augment = true\n{GOOD}[tables.a]\n[tables.b]\n{profiles}")
+    suites = [read_suite(file, profile, None) for profile in ("both", "one")]
+    assert [[table.name for table in suite.tables] for suite in suites] == [["a", "b"], ["a"]]
+    assert [suite.datasets["mine"].train["augment"] for suite in suites] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["cupid", "bias-aware"])
 def test_every_profile_of_the_papers_suites_has_cells(name):
     for profile in tomllib.loads(find_suite(name).read_text())["profiles"]:

@@ -115,11 +115,14 @@ def _under(whole: ProfilesKeys, profile: str | None) -> dict[str, Any]:
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Tables merge key by key. Anything else is replaced."""
-    return base | {
-        key: _merged(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
-        for key, value in changes.items()
-    }
+    """Tables merge key by key, and `false` drops one. Anything else is replaced."""
+    merged = base | changes
+    for key in (key for key in changes if isinstance(base.get(key), dict)):
+        if changes[key] is False:
+            del merged[key]
+        elif isinstance(changes[key], dict):
+            merged[key] = _merged(base[key], changes[key])
+    return merged
 
 
 def _dataset(name: str, suite: SuiteKeys, folder: Path, seeds: int | None) -> Dataset:
