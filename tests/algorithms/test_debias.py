@@ -281,6 +281,26 @@ def test_copies_count_only_if_the_edit_stands_for_the_shortcut_and_real_images_a
     assert check.figures["worst_group_accuracy"] == pytest.approx(100 * real_after / 12)
 
 
+def test_a_collapsed_model_ranks_below_one_that_misses_mildly_whatever_the_evidence():
+    labels = torch.arange(4).repeat_interleave(50)
+    val = as_images(TensorDataset(torch.zeros(200, 1), labels, (labels == 1).long()))
+    change = SimpleNamespace(add=None, remove=None)
+    cue = Cue({"attribute": "1"}, "mark", "", change, PixelScale(torch.zeros(1), torch.ones(1)), True, True)
+
+    def predictor(real, copies):
+        def predict(images):
+            counts = torch.tensor(real)[labels] if images.edit is None else copies
+            return F.one_hot(labels.where(torch.arange(200) % 50 < counts, 4), 5).float()[images.rows]
+
+        return predict
+
+    goal = GroupGoal(predictor([40] * 4, 25), val, val, ["attribute"], [cue], torch.Generator(), Notes())
+    mended, one_class_pays = (goal.check(predictor([first, 40, 40, 40], 45)) for first in (40, 20))
+    unchanged, wrecked = (goal.check(predictor([each] * 4, 25)) for each in (40, 25))
+    assert mended.met and not (one_class_pays.met or one_class_pays.collapsed) and wrecked.collapsed
+    assert wrecked.rank < min(one_class_pays.rank, unchanged.rank) < mended.rank
+
+
 @pytest.mark.parametrize("count", [12, 100])
 def test_the_interval_of_a_gain_covers_the_true_one(count):
     draws = torch.rand(300, 2, count, generator=torch.Generator().manual_seed(0))

@@ -33,6 +33,8 @@ TELLING_MISTAKES, TELLING_SHARE = 10, 0.25
 # A result must mend this share of what an exact or a named cue cost the original. Real images must mend this share of
 # what copies do.
 MIN_RECOVERY = 1 / 3
+# A result's merit is the sum of two accuracies.
+MAX_MERIT = 200.0
 
 
 @dataclass(frozen=True)
@@ -190,12 +192,12 @@ class GroupGoal:
         claim = (
             {"evidence": "none", "gain": None} if missed or not gain else {"evidence": evidence, "gain": gain.described}
         )
-        # A gain on real images outranks any on copies, which flatter the methods that trained on such.
-        score = figures["accuracy"] + figures["edited_accuracy"] - 200 if evidence == "edited" else self._merit(new)
+        # Real images outrank copies, which flatter the methods that trained on such, and a collapse ranks last.
+        merit = figures["accuracy"] + figures["edited_accuracy"] if evidence == "edited" else self._merit(new)
+        score = merit - MAX_MERIT * ((evidence == "edited") + 2 * collapsed)
         # Copies need not be easier than real images, so it is their lag behind those that must halve.
         lag = figures["original_accuracy"] - figures.get("original_edited_accuracy", 0)
         finished = not missed and (evidence == "real" or copies.points >= lag / 2)
-        score -= 100 * collapsed
         return GroupCheck(score, figures, missed, finished, collapsed=collapsed, details=details, claim=claim)
 
     def judge_pooled(self, logits: Tensor, before: Tensor, after: Tensor) -> Check:
